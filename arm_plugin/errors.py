@@ -1,0 +1,28 @@
+"""Errors that a user can mend, and the argument checks that raise them."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+
+class UsageError(ValueError):
+    """An argument, config or data set that cannot be used. Commands print it without a trace."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint that cannot be read, or that does not fit the model."""
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    # True == 1 and 3.0 == 3, so membership alone would let both through.
+    if not (isinstance(value, str) or is_integer(value)) or value not in choices:
+        raise UsageError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
+
+
+def check_integer(name: str, value: int, low: int, high: int | None = None) -> None:
+    if not is_integer(value) or value < low or (high is not None and value > high):
+        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise UsageError(f"{name}={value!r} must be an integer {allowed}.")

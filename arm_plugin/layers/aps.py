@@ -1,0 +1,162 @@
+"""Adaptive polyphase sampling and blur. Maps are (B, C, H, W); a phase is (B, 2) or None for 0."""
+
+from dataclasses import dataclass
+from typing import Optional
+
+import torch
+import torch.fx
+from torch import Tensor, nn
+
+from arm_plugin.errors import check_choice, check_integer
+from arm_plugin.ops.phase import CRITERIA, select_phase
+from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase, subsample
+
+torch.fx.wrap("conv_at_phase")
+torch.fx.wrap("max_pool_at_phase")
+torch.fx.wrap("select_phase")
+torch.fx.wrap("subsample")
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """How a network without APS pads and downsamples."""
+
+    blur: int = 1
+    padding_mode: str = "circular"
+
+    def __post_init__(self) -> None:
+        check_choice("blur", self.blur, (1, 2, 3, 5))
+        check_choice("padding_mode", self.padding_mode, ("circular", "zeros"))
+
+
+@dataclass(frozen=True)
+class APSOptions(SamplingOptions):
+    """How a network with APS pads, downsamples and chooses its phases."""
+
+    aps_criterion: str = "l2"
+    aps_select: str = "output"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("aps_criterion", self.aps_criterion, CRITERIA)
+        check_choice("aps_select", self.aps_select, ("input", "output"))
+
+
+class Sampler(nn.Module):
+    """The choice of phase, the blur and the subsampling around one strided layer.
+
+    Ask `input_phase` before the layer, and call the sampler after its norm and activation. If
+    `dense`, the layer runs at stride 1 and the sampler subsamples. Otherwise the layer keeps its
+    stride and takes the phase itself. `learned` is `select_phase`'s.
+
+    >>> x = torch.tensor([[[[1.0, 2.0], [9.0, 3.0]]]])
+    >>> Sampler(2, APSOptions())(x)
+    (tensor([[[[9.]]]]), tensor([[1, 0]]))
+    """
+
+    def __init__(self, stride: int, options: SamplingOptions, learned: bool = False) -> None:
+        super().__init__()
+        check_integer("stride", stride, 1)
+        self.stride = stride
+        self.learned = learned
+        self.blur = int(options.blur)
+        self.padding_mode = options.padding_mode
+        self.criterion = options.aps_criterion if isinstance(options, APSOptions) else "none"
+        self.select = options.aps_select if isinstance(options, APSOptions) else "none"
+        self.dense = self.blur > 1 or self.select == "output"
+        self.layer_stride = 1 if self.dense else stride
+
+    def input_phase(self, x: Tensor) -> Optional[Tensor]:
+        if self.select == "input":
+            return select_phase(x, self.stride, self.criterion, self.learned)
+        return None
+
+    def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> tuple[Tensor, Optional[Tensor]]:
+        if self.select == "output":
+            x = subsample(x, None, 1, self.blur, self.padding_mode)
+            phase = select_phase(x, self.stride, self.criterion, self.learned)
+            x = subsample(x, phase, self.stride, 1, self.padding_mode)
+        elif self.dense:
+            x = subsample(x, phase, self.stride, self.blur, self.padding_mode)
+        return x, phase
+
+    def shortcut(self, x: Tensor, phase: Optional[Tensor], averaged: bool) -> Tensor:
+        """Subsample a residual block's input on the grid of its main branch.
+
+        `averaged` stands for a host's 2×2 average pool, which a blur replaces if there is one.
+        """
+        if averaged and self.blur == 1:
+            border = "circular" if self.padding_mode == "circular" else "replicate"
+            return subsample(x, phase, self.stride, 2, border)
+        return subsample(x, phase, self.stride, self.blur, self.padding_mode)
+
+    def extra_repr(self) -> str:
+        return (
+            f"stride={self.stride}, blur={self.blur}, select={self.select}, "
+            f"criterion={self.criterion}, padding_mode={self.padding_mode}"
+        )
+
+
+class PhaseConv2d(nn.Conv2d):
+    """A convolution that can start at a phase per sample, and pads circularly in one pass."""
+
+    def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> Tensor:
+        return self._at_phase(x, phase)
+
+    def _at_phase(self, x: Tensor, phase: Optional[Tensor]) -> Tensor:
+        return conv_at_phase(
+            x,
+            phase,
+            self.weight,
+            self.bias,
+            [self.stride[0], self.stride[1]],
+            [int(self.padding[0]), int(self.padding[1])],
+            [self.dilation[0], self.dilation[1]],
+            self.groups,
+            self.padding_mode,
+        )
+
+
+class StemConv2d(PhaseConv2d):
+    """A convolution outside any block, which chooses its input's phase itself."""
+
+    def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> Tensor:
+        return self._at_phase(x, self.sampler.input_phase(x) if phase is None else phase)
+
+
+class SampledActivation(nn.Module):
+    """The activation after a `StemConv2d` that runs at stride 1, and the subsampling it owes."""
+
+    def __init__(self, activation: nn.Module, sampler: Sampler) -> None:
+        super().__init__()
+        self.activation = activation
+        self.sampler = sampler
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.sampler(self.activation(x), None)[0]
+
+
+class SampledMaxPool2d(nn.Module):
+    """Max pooling whose stride is a `Sampler`'s."""
+
+    def __init__(self, kernel_size: int, sampler: Sampler) -> None:
+        super().__init__()
+        self.kernel_size = kernel_size
+        self.sampler = sampler
+
+    def with_phase(self, x: Tensor) -> tuple[Tensor, Optional[Tensor]]:
+        phase = self.sampler.input_phase(x)
+        x = max_pool_at_phase(
+            x,
+            None if self.sampler.dense else phase,
+            self.kernel_size,
+            self.sampler.layer_stride,
+            self.sampler.padding_mode,
+        )
+        return self.sampler(x, phase)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.with_phase(x)[0]
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}"

@@ -1,0 +1,50 @@
+"""Padding, per-sample shifting and subsampling in one pass over a channels-last map."""
+
+from typing import Optional
+
+import torch
+from torch import Tensor
+
+
+def gather(
+    x: Tensor, offset: Optional[Tensor], start: list[int], size: list[int], step: int, border: str
+) -> Tensor:
+    """Read a grid from each map: ``out[b, :, i, j] = x[b, :, start + offset[b] + step * (i, j)]``.
+
+    Args:
+        x: (B, C, H, W), in any memory format.
+        offset: (B, 2) integer rows and columns, or None for zeros.
+        start: First row and column; negative values pad.
+        size: Rows and columns of the result, which is channels last in memory.
+        step: Distance between the positions read.
+        border: What lies outside the map: "circular", "replicate" or "zeros".
+    """
+    batch, channels, height, width = x.shape
+    rows = torch.arange(start[0], start[0] + step * size[0], step, device=x.device)[None]
+    columns = torch.arange(start[1], start[1] + step * size[1], step, device=x.device)[None]
+    if offset is not None:
+        rows, columns = rows + offset[:, :1], columns + offset[:, 1:]  # (B, size)
+    if border == "circular":
+        source_rows, source_columns = rows % height, columns % width
+    else:
+        source_rows, source_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
+
+    first_row = torch.arange(batch, device=x.device)[:, None] * height
+    index = ((first_row + source_rows) * width)[:, :, None] + source_columns[:, None, :]
+    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
+    out = pixels.view(batch, size[0], size[1], channels)
+    if border == "zeros":
+        outside = (rows != source_rows)[:, :, None] | (columns != source_columns)[:, None, :]
+        out = out.masked_fill(outside[..., None], 0.0)
+    return out.permute(0, 3, 1, 2)
+
+
+def pad(x: Tensor, offset: Optional[Tensor], margin: list[int], border: str) -> Tensor:
+    """Add `margin` rows and columns on both sides, and move the window by `offset`."""
+    size = [x.shape[2] + 2 * margin[0], x.shape[3] + 2 * margin[1]]
+    return gather(x, offset, [-margin[0], -margin[1]], size, 1, border)
+
+
+def roll(x: Tensor, shift: Tensor) -> Tensor:
+    """`torch.roll` over rows and columns, with a (B, 2) shift of its own for each sample."""
+    return pad(x, -shift, [0, 0], "circular")

@@ -1,0 +1,39 @@
+"""Stock ImageNet weights under APS, with no training, on real photographs."""
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from timm.data import ImageNetInfo, create_transform, resolve_data_config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [18, 50])
+@torch.no_grad()
+def test_stock_weights_become_invariant_and_stay_accurate(depth, real_data):
+    stock, ours = (
+        timm.create_model(f"{name}.a1_in1k", pretrained=True)
+        .eval()
+        .to(memory_format=torch.channels_last)
+        for name in (f"resnet{depth}", f"resnet{depth}_aps")
+    )
+    transform = create_transform(**resolve_data_config(model=ours))
+    files = sorted((real_data / "imagenet").glob("*/*.JPEG"))
+    ids = ImageNetInfo().label_names()
+    labels = torch.tensor([ids.index(file.parent.name) for file in files])
+    shifts = torch.randint(1, 33, (len(files), 2)).tolist()
+
+    predictions = []
+    for start in range(0, len(files), 4):
+        images = [transform(Image.open(file).convert("RGB")) for file in files[start : start + 4]]
+        rolled = [image.roll(shifts[start + i], (1, 2)) for i, image in enumerate(images)]
+        images, rolled = torch.stack(images), torch.stack(rolled)
+        logits, rolled_logits = ours(images), ours(rolled)
+        torch.testing.assert_close(rolled_logits, logits, atol=1e-4, rtol=0)
+        predictions.append(torch.stack([stock(images), logits, rolled_logits]).argmax(-1))
+    by_stock, by_ours, by_ours_rolled = torch.cat(predictions, 1)
+
+    stock_top1, our_top1 = ((found == labels).float().mean() for found in (by_stock, by_ours))
+    print(f"ResNet-{depth}, {len(files)} images: top-1 {stock_top1:.2%} stock, {our_top1:.2%} APS")
+    assert torch.equal(by_ours, by_ours_rolled)
+    assert our_top1 >= stock_top1 - 0.02
