@@ -1,0 +1,33 @@
+"""Finds the shipped configs, in a wheel or in a checkout."""
+
+import difflib
+from pathlib import Path
+
+from arm_plugin.errors import UsageError
+
+_PACKAGE = Path(__file__).resolve().parent
+CONFIG_ROOT = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)
+DEFAULT_CONFIG = "digits/swin-arm"
+
+
+def config_names() -> list[str]:
+    files = CONFIG_ROOT.glob("[!_]*/*.py")
+    return sorted(f"{file.parent.name}/{file.stem}" for file in files)
+
+
+def find_config(name: str) -> Path:
+    """Resolve a path, a shipped config's name, or that name cut before any underscore."""
+    if Path(name).is_file():
+        return Path(name)
+    stem = name.removeprefix("configs/").removesuffix(".py")
+    known = config_names()
+    matches = [stem] if stem in known else [full for full in known if full.startswith(f"{stem}_")]
+    if len(matches) == 1:
+        return CONFIG_ROOT / f"{matches[0]}.py"
+    if matches:
+        raise UsageError(f"{name} fits several configs: {', '.join(matches)}.")
+    close = difflib.get_close_matches(stem, known, n=1, cutoff=0.5)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise UsageError(f"{name} is neither a file nor a shipped config.{hint} Run: arm-plugin list")

@@ -1,0 +1,1 @@
+"""The `arm-plugin` command: parse arguments, call one function, print."""

@@ -1,0 +1,47 @@
+"""Parses the command line, and turns errors that a user can mend into one message."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from arm_plugin import __version__
+from arm_plugin.cli import runs
+from arm_plugin.errors import CheckpointError, UsageError
+
+_TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="arm-plugin", description="Train and evaluate shift-stable vision models."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    runs.add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except (UsageError, CheckpointError, OSError) as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        message = _how_to_install(error)
+    except KeyboardInterrupt:
+        print("arm-plugin: interrupted", file=sys.stderr)
+        return 130
+    print(f"arm-plugin: error: {message}", file=sys.stderr)
+    return 1
+
+
+def _how_to_install(error: ModuleNotFoundError) -> str:
+    package = (error.name or "").partition(".")[0]
+    if package == "mmengine":
+        return 'this command needs the train extra. Run: pip install "arm-plugin[train]"'
+    if package in _TRAIN_EXTRA:
+        # Not the whole extra: it would put a second mmengine beside the one that is there.
+        return (
+            f"{package} from the train extra is missing. Run: pip install {_TRAIN_EXTRA[package]}"
+        )
+    raise error

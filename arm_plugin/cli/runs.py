@@ -1,0 +1,106 @@
+"""The commands that work on configs. mmengine is imported only by those that need it."""
+
+import argparse
+import os
+from typing import Any
+
+from arm_plugin.catalog import DEFAULT_CONFIG, config_names
+from arm_plugin.models import MODEL_NAMES
+
+_CONFIG_HELP = "a file, or a name from `arm-plugin list`"
+
+
+def add_commands(commands: Any) -> None:
+    train = commands.add_parser("train", help="train from a config")
+    train.add_argument(
+        "config", nargs="?", default=DEFAULT_CONFIG, help=f"{_CONFIG_HELP} (default: %(default)s)"
+    )
+    train.add_argument(
+        "--resume",
+        nargs="?",
+        const="auto",
+        metavar="CHECKPOINT",
+        help="go on from this checkpoint, or from the last one in the work directory",
+    )
+    train.add_argument(
+        "--auto-scale-lr", action="store_true", help="scale the learning rate to the total batch"
+    )
+    _add_run_arguments(train)
+    train.set_defaults(run=_train)
+
+    test = commands.add_parser("test", help="evaluate a checkpoint on a config's test set")
+    test.add_argument("config", help=_CONFIG_HELP)
+    test.add_argument("checkpoint", help="a .pth or .safetensors file")
+    _add_run_arguments(test)
+    test.set_defaults(run=_test)
+
+    commands.add_parser("list", help="show the models and configs").set_defaults(run=_list)
+
+    config = commands.add_parser("config", help="print a config in full, to edit")
+    config.add_argument("config", help=_CONFIG_HELP)
+    _add_config_arguments(config)
+    config.set_defaults(run=_config)
+
+
+def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data-root", help="the data's place (default: $DATA_ROOT, or data/<set>)")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change settings, such as train_cfg.max_epochs=3",
+    )
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_config_arguments(parser)
+    parser.add_argument("--work-dir", help="for logs and checkpoints (default: work_dirs/<config>)")
+    parser.add_argument("--amp", action="store_true", help="mixed precision")
+    parser.add_argument(
+        "--launcher",
+        choices=("none", "pytorch", "slurm", "mpi"),
+        default="none",
+        help="what started the ranks; pytorch is torchrun",
+    )
+    # torch.distributed.launch passes this, and sets LOCAL_RANK as well.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _train(args: argparse.Namespace) -> None:
+    from arm_plugin.training.config import load_config
+    from arm_plugin.training.launch import train
+
+    config = load_config(args.config, args.cfg_options, args.data_root)
+    folder = train(config, args.work_dir, args.launcher, args.resume, args.amp, args.auto_scale_lr)
+    if _is_first_rank():
+        print(f"\nLogs and checkpoints are in {folder}")
+
+
+def _test(args: argparse.Namespace) -> None:
+    from arm_plugin.training.config import load_config
+    from arm_plugin.training.launch import test
+
+    config = load_config(args.config, args.cfg_options, args.data_root)
+    figures = test(config, args.checkpoint, args.work_dir, args.launcher, args.amp)
+    if _is_first_rank():
+        print()
+        for name, value in figures.items():
+            if not name.endswith("time"):
+                print(f"{name:<24}{value:>10{'d' if isinstance(value, int) else '.2f'}}")
+
+
+def _list(args: argparse.Namespace) -> None:
+    print("Models, for timm.create_model after `import arm_plugin`:", *MODEL_NAMES, sep="\n  ")
+    print("\nConfigs, whose names may be cut before an underscore:", *config_names(), sep="\n  ")
+
+
+def _config(args: argparse.Namespace) -> None:
+    from arm_plugin.training.config import config_text
+
+    print(config_text(args.config, args.cfg_options, args.data_root), end="")

@@ -1,0 +1,1 @@
+"""Finds and opens images, and makes shifted views of them."""

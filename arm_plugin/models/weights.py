@@ -1,0 +1,106 @@
+"""Reads and writes weight files. Reading runs no code from the file."""
+
+import json
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from arm_plugin.errors import CheckpointError
+from arm_plugin.files import write_whole
+
+FORMAT = 1
+_CONTAINER_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # timm's order
+_WRAPPER_PREFIXES = ("_orig_mod.", "module.", "_orig_mod.")
+
+
+class _Ignored:
+    """Stands in for every object that is not a tensor, such as mmengine's `HistoryBuffer`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> "_Ignored":
+        return self
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """`weights_only=True` refuses mmengine's files, and torch 2.1 has no way to allow them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda *args: torch._utils._rebuild_tensor_v2(*args[:4], False, OrderedDict())
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda data, *_: data
+        return type("Ignored", (_Ignored,), {})
+
+
+_TENSORS_ONLY = SimpleNamespace(
+    __name__=__name__,
+    Unpickler=_TensorUnpickler,
+    load=lambda file, **kwargs: _TensorUnpickler(file, **kwargs).load(),
+)
+
+
+def read_weights(path: str | Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a torch checkpoint, without DDP or compile prefixes."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise CheckpointError(f"There is no checkpoint file at {path}.")
+    try:
+        content = _read(path)
+    except Exception as error:  # a damaged file fails in many ways, by where the damage is
+        raise CheckpointError(
+            f"{path} is cut short, damaged or not a checkpoint ({_file_kind(path)}): {error}"
+        ) from error
+    for key in _CONTAINER_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    weights = {}
+    for key, value in content.items() if isinstance(content, Mapping) else ():
+        if isinstance(key, str) and isinstance(value, Tensor):
+            for prefix in _WRAPPER_PREFIXES:
+                key = key.removeprefix(prefix)
+            weights[key] = value
+    if not weights:
+        raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
+    return weights
+
+
+def _read(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            # torch.load would hand such an archive to the TorchScript interpreter.
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
+    return torch.load(path, "cpu", pickle_module=_TENSORS_ONLY, weights_only=False)
+
+
+def _file_kind(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start.startswith(b"PK"):
+        return "it starts as a torch archive"
+    return "it starts as safetensors" if start.endswith(b"{") else "its start is not recognised"
+
+
+def write_weights(
+    path: str | Path, weights: Mapping[str, Tensor], about: Mapping[str, Any]
+) -> None:
+    """Write safetensors. `about` goes into the header's "arm_plugin" entry, as JSON."""
+    tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
+    header = {"format": "pt", "arm_plugin": json.dumps({"format": FORMAT, **about}, default=repr)}
+    write_whole(path, safetensors.torch.save(tensors, header))

@@ -1,0 +1,127 @@
+"""Checkpoints that survive a kill at any moment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import barrier, is_main_process
+from mmengine.fileio import LocalBackend, register_backend
+from mmengine.hooks import CheckpointHook
+from mmengine.registry import HOOKS
+from mmengine.runner import CheckpointLoader, Runner
+from timm.utils import unwrap_model
+
+from arm_plugin.files import write_whole
+from arm_plugin.models.weights import read_weights, write_weights
+
+
+@CheckpointLoader.register_scheme(prefixes=r"(?!\w+://).*\.safetensors$")
+def load_from_safetensors(filename: str, map_location: Any = None) -> dict[str, Any]:
+    """Lets `load_from` and `init_cfg` name a safetensors file."""
+    return {"state_dict": read_weights(filename)}
+
+
+@register_backend("whole_files")
+class WholeFileBackend(LocalBackend):
+    """Writes a file whole or not at all, and can put off removals until a save has succeeded."""
+
+    postponed: list[Path] | None = None
+
+    def put(self, obj: bytes, filepath: str | Path) -> None:
+        write_whole(filepath, obj)
+
+    def remove(self, filepath: str | Path) -> None:
+        if self.postponed is None:
+            super().remove(filepath)
+        else:
+            self.postponed.append(Path(filepath))
+
+
+@HOOKS.register_module()
+class SafeCheckpointHook(CheckpointHook):
+    """mmengine's hook, which on its own removes old checkpoints first and then writes in place."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        kwargs.setdefault("backend_args", {"backend": "whole_files"})
+        super().__init__(**kwargs)
+
+    def before_run(self, runner: Runner) -> None:
+        if is_main_process():
+            self._mend_pointer(Path(runner.work_dir))
+        barrier()
+
+    def _mend_pointer(self, work_dir: Path) -> None:
+        """`last_checkpoint` is empty after a kill during its write, and wrong after a move."""
+        pointer = work_dir / "last_checkpoint"
+        folder = Path(self.out_dir) / work_dir.name if self.out_dir else work_dir
+        saved = list(folder.glob(self.filename_tmpl.format("[0-9]*")))
+        named = Path(pointer.read_text().strip()).name if pointer.exists() else ""
+        if saved:
+            last = max(saved, key=lambda file: (file.name == named, file.stat().st_mtime_ns))
+            write_whole(pointer, bytes(last.absolute()))
+        elif not named:
+            pointer.unlink(missing_ok=True)
+
+    @contextmanager
+    def _removing_last(self) -> Iterator[None]:
+        backend = self.file_backend
+        if getattr(backend, "postponed", []) is not None:  # nested, or another kind of backend
+            yield
+            return
+        backend.postponed = []
+        try:
+            yield
+            # A resumed run may save again under the very name that it means to replace.
+            for path in set(backend.postponed) - set(map(Path, self._current_files())):
+                path.unlink(missing_ok=True)
+        finally:
+            backend.postponed = None
+
+    def _current_files(self) -> list[str]:
+        best = [
+            getattr(self, "best_ckpt_path", None),
+            *getattr(self, "best_ckpt_path_dict", {}).values(),
+        ]
+        return [path for path in (self.last_ckpt, *best) if path]
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
+        with self._removing_last():
+            super()._save_checkpoint_with_step(runner, step, meta)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, float]) -> None:
+        with self._removing_last():
+            super()._save_best_checkpoint(runner, metrics)
+
+
+@HOOKS.register_module()
+class TimmCheckpointHook(SafeCheckpointHook):
+    """Also writes `last.safetensors` and `best.safetensors`, which timm loads as they are."""
+
+    _saving = "last"
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        # Before mmengine's file: a run that can resume from an epoch then has its weights too.
+        about = {
+            "model": _architecture(runner.cfg.model.backbone),
+            "classes": runner.train_dataloader.dataset.metainfo["classes"],
+            "epoch": checkpoint["meta"]["epoch"],
+        }
+        if runner.cfg.get("val_dataloader"):
+            about["transform"] = runner.cfg.val_dataloader.dataset.transform
+        weights = unwrap_model(runner.model).backbone.state_dict()
+        write_weights(Path(self.out_dir) / f"{self._saving}.safetensors", weights, about)
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
+        self._saving = "last"
+        super()._save_checkpoint_with_step(runner, step, meta)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, float]) -> None:
+        self._saving = "best"
+        super()._save_best_checkpoint(runner, metrics)
+
+
+def _architecture(backbone: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that build the model again, without those that say where it started from."""
+    start = ("pretrained", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir")
+    return {name: value for name, value in backbone.items() if name not in start}

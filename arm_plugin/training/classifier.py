@@ -1,0 +1,111 @@
+"""Any timm classifier as an mmengine model."""
+
+from typing import Any
+
+import timm
+import torch
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from timm.data import Mixup
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
+from torch import Tensor
+
+from arm_plugin.errors import CheckpointError, UsageError, check_integer
+from arm_plugin.metrics.classification import in_top_k, same_class
+from arm_plugin.models.loading import some_of
+from arm_plugin.ops.gather import roll
+
+
+@MODELS.register_module()
+class TimmClassifier(BaseModel):
+    """Trains and evaluates one timm model.
+
+    Args:
+        backbone: The arguments of `timm.create_model`.
+        mixup: The arguments of timm's `Mixup`, if any.
+        label_smoothing: With or without mixup.
+        train_shift: Roll each training image by up to this many pixels: the APS paper's "DA".
+        grad_checkpointing: Trade time for memory.
+    """
+
+    def __init__(
+        self,
+        backbone: dict[str, Any],
+        mixup: dict[str, Any] | None = None,
+        label_smoothing: float = 0.0,
+        train_shift: int = 0,
+        grad_checkpointing: bool = False,
+        data_preprocessor: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(data_preprocessor)
+        check_integer("train_shift", train_shift, 0)
+        self.train_shift = train_shift
+        if not timm.is_model(backbone["model_name"]) and ":" not in backbone["model_name"]:
+            raise UsageError(f"timm has no model {backbone['model_name']!r}. Run: arm-plugin list")
+        try:
+            self.backbone = timm.create_model(**backbone)
+        except TypeError as error:
+            raise UsageError(f"model.backbone: {error}") from error
+        self.backbone.to(memory_format=torch.channels_last)
+        if grad_checkpointing:
+            self.backbone.set_grad_checkpointing()
+        self.mixup = mixup and Mixup(
+            **mixup, label_smoothing=label_smoothing, num_classes=self.backbone.num_classes
+        )
+        self.loss = (
+            SoftTargetCrossEntropy() if mixup else LabelSmoothingCrossEntropy(label_smoothing)
+        )
+
+    def init_weights(self) -> None:
+        """timm has initialised or loaded the weights already; mmengine would do it again."""
+
+    def forward(
+        self, inputs: Tensor, labels: Tensor | None = None, mode: str = "tensor", **views: Tensor
+    ) -> Any:
+        if mode == "tensor" or labels is None:
+            return self._logits(inputs)
+        if mode == "predict":
+            return self._outcomes(inputs, labels, views)
+        if self.train_shift:
+            limit = self.train_shift
+            shifts = torch.randint(-limit, limit + 1, (len(inputs), 2), device=inputs.device)
+            inputs = roll(inputs, shifts)
+        if self.mixup:
+            inputs, labels = self.mixup(inputs, labels)
+        return {"loss": self.loss(self._logits(inputs), labels)}
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        return self.backbone(inputs.contiguous(memory_format=torch.channels_last)).float()
+
+    def _outcomes(
+        self, inputs: Tensor, labels: Tensor, views: dict[str, Tensor]
+    ) -> list[dict[str, bool]]:
+        logits = self._logits(inputs)
+        columns = {"readable": labels >= 0}
+        for k in (1, 5):
+            columns[f"accuracy/top{k}"] = in_top_k(logits, labels, k)
+        for name, view in views.items():
+            columns[f"consistency/{name}"] = same_class(logits, self._logits(view))
+        rows = torch.stack(list(columns.values()), 1).tolist()
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def load_exactly(self, weights: dict[str, Tensor], source: str) -> None:
+        """Load a whole model for evaluation, from our checkpoint or from timm's bare weights."""
+        weights = {key.removeprefix("backbone."): value for key, value in weights.items()}
+        try:
+            missing, unexpected = self.backbone.load_state_dict(weights, strict=False)
+        except RuntimeError as error:
+            cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+            raise CheckpointError(f"{source} does not fit the config's model. {cause}") from error
+        if missing or unexpected:
+            raise CheckpointError(
+                f"{source} does not fit the config's model. Missing: {some_of(missing) or 'none'}. "
+                f"Unexpected: {some_of(unexpected) or 'none'}."
+            )
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # `load_from` may name timm's bare weights.
+        if not prefix and not any(key.startswith("backbone.") for key in state):
+            for key in list(state):
+                state[f"backbone.{key}"] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *args)

@@ -1,0 +1,65 @@
+"""Loads a config with a command line's changes, and prints one."""
+
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, DictAction
+
+from arm_plugin.catalog import find_config
+from arm_plugin.errors import UsageError
+
+
+def load_config(name: str, options: list[str], data_root: str | None = None) -> Config:
+    """`options` are the KEY=VALUE words of `--cfg-options`."""
+    path = find_config(name)
+    try:
+        config = Config.fromfile(str(path), import_custom_modules=False)
+    except (SyntaxError, NameError, OSError) as error:
+        raise UsageError(f"{path} is not a valid config: {error}") from error
+    changes = {}
+    for option in options:
+        key, equals, value = option.partition("=")
+        if not equals:
+            raise UsageError(f"--cfg-options takes KEY=VALUE words, not {option!r}.")
+        if key == "data_root":
+            data_root = value
+        else:
+            changes[key] = DictAction._parse_iterable(value)
+    if data_root is not None:
+        if "data_root" not in config:
+            raise UsageError(f"{name} has no data_root to move.")
+        # Configs copy data_root as they load, so setting that key alone would move nothing.
+        _move_paths(config, config.data_root.rstrip("/"), str(Path(data_root).expanduser()))
+    config.merge_from_dict(changes)
+    return config
+
+
+def _move_paths(node: Any, old: str, new: str) -> Any:
+    if isinstance(node, str):
+        return new + node.removeprefix(old) if f"{node}/".startswith(f"{old}/") else node
+    if isinstance(node, list | tuple):
+        return type(node)(_move_paths(item, old, new) for item in node)
+    if isinstance(node, dict | Config):
+        for key in list(node):
+            # Other strings, such as a split's name, may happen to equal the root.
+            if key in ("data_root", "ann_file") or not isinstance(node[key], str):
+                node[key] = _move_paths(node[key], old, new)
+    return node
+
+
+def config_text(name: str, options: list[str], data_root: str | None = None) -> str:
+    """The whole config as one file, in which one line still sets the data root everywhere."""
+    with redirect_stdout(sys.stderr):  # mmengine reports environment variables as it reads them
+        config = load_config(name, options, data_root)
+    if "data_root" not in config:
+        return config.pretty_text
+    root = config.data_root.rstrip("/")
+    _move_paths(config, root, "<root>")
+    del config["data_root"]
+    text = re.sub(r"'<root>([^']*)'", r"data_root + '\1'", config.pretty_text).replace(" + ''", "")
+    if re.fullmatch(r"[\w./-]+", root):  # all that mmengine's substitution can read
+        root = f"{{{{$DATA_ROOT:{root}}}}}"
+    return f"data_root = {root!r}\n{text}"

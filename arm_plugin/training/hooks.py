@@ -1,0 +1,59 @@
+"""What a classification run does around its epochs."""
+
+import random
+
+import numpy as np
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import FUNCTIONS, HOOKS
+from mmengine.runner import Runner
+from timm.utils import distribute_bn, unwrap_model
+
+from arm_plugin.errors import UsageError
+
+
+@HOOKS.register_module()
+class ClassificationHook(Hook):
+    """Checks the data against the model, seeds each epoch, and keeps the ranks' norms equal."""
+
+    def before_train(self, runner: Runner) -> None:
+        loader = runner.train_dataloader
+        _check_classes(runner, loader.dataset.metainfo["classes"])
+        if len(loader) == 0:
+            raise UsageError(
+                f"{len(loader.dataset)} training images do not fill one batch of "
+                f"{loader.batch_size} on each of {runner.world_size} ranks. Lower it with "
+                "--cfg-options train_dataloader.batch_size=N."
+            )
+        if unwrap_model(runner.model).mixup and loader.batch_size % 2:
+            raise UsageError(f"Mixup needs an even batch_size, not {loader.batch_size}.")
+
+    def before_test(self, runner: Runner) -> None:
+        _check_classes(runner, runner.test_dataloader.dataset.metainfo["classes"])
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        # A resumed run then draws what the uninterrupted one would have drawn.
+        seed = int(np.random.SeedSequence([runner.seed, runner.epoch]).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        # Otherwise each rank would validate with statistics that the checkpoint does not hold.
+        if runner.distributed:
+            distribute_bn(runner.model, runner.world_size, reduce=True)
+
+
+def _check_classes(runner: Runner, classes: list[str]) -> None:
+    outputs = unwrap_model(runner.model).backbone.num_classes
+    mismatch = f"The data has {len(classes)} classes and the model {outputs}."
+    cure = f"--cfg-options model.backbone.num_classes={len(classes)}"
+    if outputs < len(classes):
+        raise UsageError(f"{mismatch} Add: {cure}")
+    if outputs > len(classes):
+        runner.logger.warning(f"{mismatch} To drop the unused outputs, add: {cure}")
+
+
+@FUNCTIONS.register_module()
+def keep_worker_seed(worker_id: int) -> None:
+    """torch seeds workers anew for each epoch. mmengine's default would repeat one seed."""

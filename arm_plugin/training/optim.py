@@ -1,0 +1,35 @@
+"""Optimiser set-up that mmengine lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
+from timm.optim import create_optimizer_v2
+from torch import nn
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
+class TimmOptimWrapperConstructor(DefaultOptimWrapperConstructor):
+    """timm's optimisers: no decay on vectors or on what the model's `no_weight_decay` names."""
+
+    def __call__(self, model: nn.Module) -> OptimWrapper:
+        settings = dict(self.optimizer_cfg)
+        backbone = getattr(model, "module", model).backbone
+        optimizer = create_optimizer_v2(backbone, settings.pop("type").lower(), **settings)
+        for group in optimizer.param_groups:
+            group["lr"] *= group.pop("lr_scale", 1)  # timm leaves `layer_decay` to its schedulers
+        wrapper = {"type": "OptimWrapper", **self.optim_wrapper_cfg}
+        return OPTIM_WRAPPERS.build(wrapper, default_args={"optimizer": optimizer})
+
+
+@OPTIM_WRAPPERS.register_module()
+class CpuAmpOptimWrapper(OptimWrapper):
+    """bfloat16 autocast, which needs no loss scaling. mmengine's own wrapper refuses a CPU."""
+
+    @contextmanager
+    def optim_context(self, model: nn.Module) -> Iterator[Any]:
+        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
+            yield

@@ -1,0 +1,10 @@
+_base_ = [
+    "../_base_/datasets/cifar10.py",
+    "../_base_/schedules/cifar10_sgd.py",
+    "../_base_/classification_runtime.py",
+]
+
+model = dict(
+    type="TimmClassifier",
+    backbone=dict(model_name="resnet56_cifar", blur=1, padding_mode="circular"),
+)

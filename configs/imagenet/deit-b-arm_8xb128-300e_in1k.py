@@ -1,0 +1,3 @@
+_base_ = "deit-b_8xb128-300e_in1k.py"
+
+model = dict(backbone=dict(model_name="deit_b_arm"))
