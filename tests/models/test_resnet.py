@@ -1,0 +1,92 @@
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+
+from arm_plugin.ops.phase import CRITERIA
+from tests import reference
+from tests.models.small import host, ours
+
+
+def assert_invariant(model, side=64):
+    pictures = reference.tie_images(side) | {"noise": torch.randn(3, side, side)}
+    x = torch.stack(list(pictures.values()))
+    with torch.no_grad():
+        expected = model(x)
+        for shift in [(0, 1), (1, 0), (6, 19), (31, 45)]:
+            error = (model(x.roll(shift, (2, 3))) - expected).abs().amax(1) / expected.abs().amax(1)
+            assert {name: e for name, e in zip(pictures, error, strict=True) if e > 1e-5} == {}
+
+
+@pytest.mark.parametrize("family", ["basic", "bottleneck", "cifar"])
+@pytest.mark.parametrize("select", ["input", "output"])
+@pytest.mark.parametrize("blur", [1, 2, 3, 5])
+def test_invariant_in_every_mode(family, select, blur):
+    assert_invariant(reference.randomise(ours(family, aps_select=select, blur=blur)))
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("select", ["input", "output"])
+def test_invariant_with_every_criterion(criterion, select):
+    assert_invariant(reference.randomise(ours("basic", aps_criterion=criterion, aps_select=select)))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        dict(stem_type="deep", stem_width=4, avg_down=True),
+        dict(stem_type="deep", stem_width=4, replace_stem_pool=True, blur=3),
+        dict(output_stride=8, block_args=dict(attn_layer="se")),
+    ],
+    ids=str,
+)
+def test_invariant_in_timms_variants(variant):
+    assert_invariant(reference.randomise(ours("bottleneck", **variant)))
+
+
+def test_the_baseline_fails_the_same_check():
+    with pytest.raises(AssertionError):
+        assert_invariant(reference.randomise(timm.create_model("resnet20_cifar").eval()))
+
+
+@pytest.mark.parametrize("family", ["basic", "bottleneck"])
+@pytest.mark.parametrize("select", ["input", "output"])
+@pytest.mark.parametrize("avg_down", [False, True])
+@torch.no_grad()
+def test_with_only_the_first_phase_to_choose_it_is_the_stock_model(family, select, avg_down):
+    stock = reference.randomise(host(family, avg_down=avg_down)).double()
+    model = ours(family, padding_mode="zeros", aps_select=select, avg_down=avg_down).double()
+    model.load_state_dict(stock.state_dict())
+    x = torch.randn(2, 3, 65, 33).double()  # odd at every stride
+    torch.testing.assert_close(model(x), stock(x))
+
+
+@pytest.mark.parametrize("select", ["input", "output", None])
+@pytest.mark.parametrize("blur", [1, 2, 3, 5])
+@pytest.mark.parametrize("padding", ["circular", "zeros"])
+@torch.no_grad()
+def test_a_block_follows_the_paper(select, blur, padding):
+    name = "resnet20_cifar_aps" if select else "resnet20_cifar"
+    model = timm.create_model(name, aps_select=select, blur=blur, padding_mode=padding)
+    block = reference.randomise(model).double().eval().layer2[0]
+    x = torch.randn(6, 16, 8, 10).double()
+
+    def conv(layer, maps):
+        return F.conv2d(F.pad(maps, [1] * 4, padding.replace("zeros", "constant")), layer.weight)
+
+    dense = reference.blur(block.bn1(conv(block.conv1, x)).relu(), blur, padding)
+    scored = x if select == "input" else dense
+    phases = [reference.best_phase(sample, 2, "l2") if select else (0, 0) for sample in scored]
+    branch = block.bn2(conv(block.conv2, reference.components(dense, phases, 2)))
+    shortcut = reference.components(reference.blur(x, blur, padding), phases, 2)
+    shortcut = block.downsample[1](F.conv2d(shortcut, block.downsample[0].weight))
+    torch.testing.assert_close(block(x), (branch + shortcut).relu())
+
+
+@pytest.mark.parametrize("select", ["input", "output"])
+@pytest.mark.parametrize("size", [(32, 32), (1, 1), (7, 45)])
+@torch.no_grad()
+def test_tiny_and_odd_inputs_give_stock_shapes_through_a_five_tap_blur(select, size):
+    x = torch.randn(2, 3, *size)
+    found = ours("basic", blur=5, aps_select=select, features_only=True)(x)
+    assert [f.shape for f in found] == [f.shape for f in host("basic", features_only=True)(x)]

@@ -1,0 +1,87 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arm_plugin.ops.gather import roll
+from arm_plugin.ops.phase import CRITERIA, select_phase
+from tests import reference
+
+
+def aligned(x, stride, criterion):
+    return roll(x, -select_phase(x, stride, criterion))
+
+
+def equal_up_to_whole_cells(a, b, stride):
+    cells = itertools.product(range(0, a.shape[2], stride), range(0, a.shape[3], stride))
+    return torch.stack([(a.roll(cell, (2, 3)) == b).flatten(1).all(1) for cell in cells]).any(0)
+
+
+@given(
+    st.sampled_from(CRITERIA),
+    st.integers(1, 4),
+    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 13), st.integers(1, 13)),
+    st.booleans(),
+)
+def test_choice_is_algorithm_1(criterion, stride, shape, learned):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    expected = [list(reference.best_phase(sample, stride, criterion)) for sample in x]
+    assert select_phase(x, stride, criterion, learned).tolist() == expected
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_every_binary_4x4_picture_is_sampled_alike_after_a_shift(criterion):
+    x = ((torch.arange(2**16)[:, None] >> torch.arange(16)) & 1).float().view(-1, 1, 4, 4)
+    expected = aligned(x, 2, criterion)
+    for shift in [(0, 1), (1, 0), (3, 1)]:
+        found = aligned(x.roll(shift, (2, 3)), 2, criterion)
+        assert equal_up_to_whole_cells(found, expected, 2).all()
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_ties_are_settled_by_content(criterion, stride):
+    pictures = reference.tie_images(24)
+    x = torch.stack(list(pictures.values()))
+    for shift in [(0, 1), (1, 0), (5, 11), (22, 13)]:
+        found = aligned(x.roll(shift, (2, 3)), stride, criterion)
+        same = equal_up_to_whole_cells(found, aligned(x, stride, criterion), stride)
+        assert [name for name, alike in zip(pictures, same, strict=True) if not alike] == []
+
+
+def test_one_hot_maps_are_told_apart_by_their_channels():
+    x = (
+        torch.nn.functional.one_hot(torch.randint(40, 42, (8, 6, 6)), 64)
+        .permute(0, 3, 1, 2)
+        .float()
+    )
+    found = aligned(x.roll((1, 3), (2, 3)), 2, "l2")
+    assert equal_up_to_whole_cells(found, aligned(x, 2, "l2"), 2).all()
+
+
+@pytest.mark.parametrize("channels", [3, 20])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_phases_a_rounding_error_apart_move_with_the_picture(channels, layout):
+    x = 1 + 1e-6 * torch.randn(16, channels, 90, 70)
+    moved = x.roll((7, 3), (2, 3)).contiguous(memory_format=layout)
+    assert torch.equal(select_phase(moved, 2, "l2"), 1 - select_phase(x, 2, "l2"))
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_large_half_precision_activations_do_not_overflow(criterion, dtype):
+    x = (torch.rand(4, 64, 16, 16) * 3e4).to(dtype)
+    x[:, 0, 1, 0] = 6e4
+    expected = [list(reference.best_phase(sample, 2, criterion)) for sample in x]
+    assert select_phase(x, 2, criterion).tolist() == expected
+
+
+@pytest.mark.parametrize("neighbour", [1e12, float("nan"), float("inf")])
+def test_choice_ignores_the_rest_of_the_batch(neighbour):
+    x = torch.randn(8, 5, 8, 8)
+    alone = torch.cat([select_phase(sample[None], 2, "l2") for sample in x])
+    together = select_phase(torch.cat([x, torch.full_like(x[:1], neighbour)]), 2, "l2")
+    assert torch.equal(together[:-1], alone)
+    assert set(together[-1].tolist()) <= {0, 1}

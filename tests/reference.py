@@ -1,0 +1,109 @@
+"""Slow implementations, written from the equations, that judge the fast ones."""
+
+import itertools
+
+import numpy as np
+import torch
+from scipy import ndimage, special, stats
+
+SCIPY_MODES = {"replicate": "nearest", "circular": "wrap", "zeros": "constant"}
+NORMS = {"l1": (1, 1), "l2": (2, 1), "linf": (np.inf, 1), "min_l1": (1, -1), "min_l2": (2, -1)}
+
+
+def gaussian(size, theta, gamma, sigma1, sigma2):
+    rotation = np.array([[np.cos(theta), -np.sin(theta)], [np.sin(theta), np.cos(theta)]])
+    covariance = gamma**2 * rotation @ np.diag([sigma1**2, sigma2**2]) @ rotation.T
+    offsets = np.arange(size) - size // 2
+    density = stats.multivariate_normal(cov=covariance).pdf(
+        np.dstack(np.meshgrid(offsets, offsets))
+    )
+    return density / density.sum()
+
+
+def arm(module, x):
+    """ARM on (B, H, W, C): filter with every kernel first, and mix afterwards."""
+    state = {key: value.double().numpy() for key, value in module.state_dict().items()}
+    maps, mode = x.detach().double().numpy(), SCIPY_MODES[module.filter.border]
+    if "filter.bank" in state:
+        logits = maps @ state["filter.estimator_weight"].T + state["filter.estimator_bias"]
+        gaussians = int(round(state["filter.bank"].sum()))
+        mix = np.concatenate(
+            [special.softmax(logits[..., :gaussians], -1), np.tanh(logits[..., gaussians:])], -1
+        )
+        filtered = sum(
+            mix[..., [n]] * ndimage.correlate(maps, kernel[None, :, :, None], mode=mode)
+            for n, kernel in enumerate(state["filter.bank"])
+        )
+    else:
+        kernels = itertools.cycle(state["filter.kernel"])
+        planes = np.moveaxis(maps, -1, 0)
+        filtered = np.stack(
+            [ndimage.correlate(plane, next(kernels)[None], mode=mode) for plane in planes], -1
+        )
+    return torch.from_numpy(state["scale"] * (maps + state["gate"] * (filtered - maps))).to(x.dtype)
+
+
+def blur(x, size, padding_mode):
+    row = special.comb(size - 1, np.arange(size)) / 2 ** (size - 1)
+    origin = [0, 0, size % 2 - 1, size % 2 - 1]  # an even kernel reaches down and to the right
+    kernel = np.outer(row, row)[None, None]
+    mode = SCIPY_MODES[padding_mode]
+    return torch.from_numpy(ndimage.correlate(x.detach().numpy(), kernel, mode=mode, origin=origin))
+
+
+def best_phase(sample, stride, criterion):
+    """Algorithm 1 on one (C, H, W) map, among the components that have the stock shape."""
+    order, sign = NORMS[criterion]
+    norms = {
+        (i, j): sign * np.linalg.norm(part.detach().double().flatten(), order)
+        for i, j in itertools.product(range(stride), repeat=2)
+        if (part := sample[:, i::stride, j::stride]).shape == sample[:, ::stride, ::stride].shape
+    }
+    return max(norms, key=norms.get)
+
+
+def components(x, phases, stride):
+    return torch.stack([s[:, i::stride, j::stride] for s, (i, j) in zip(x, phases, strict=True)])
+
+
+def randomise(model):
+    """Open every gate and wake every residual branch, so that no layer can hide a fault."""
+    with torch.no_grad():
+        for name, value in model.state_dict().items():
+            if name.endswith(("gate", "scale", "running_var")) or (
+                value.ndim == 1 and name.endswith(".weight")
+            ):
+                value.uniform_(0.5, 1.5)
+            elif "estimator" in name or name.endswith(("bias", "running_mean", "bias_table")):
+                value.normal_(0, 0.3)
+    return model
+
+
+def tie_images(side=32):
+    """(3, side, side) pictures with phases of exactly equal norm and different content."""
+    generator = torch.Generator().manual_seed(1)
+    noise = torch.randn(3, side, side, generator=generator)
+    half = noise[:, :, : side // 2]
+    parity = (torch.arange(side)[:, None] + torch.arange(side)) % 2
+    twins = torch.full_like(noise, -0.5)
+    twins[:, 3:6, 4:7] = twins[:, 18:21, 13:16] = noise[:, :3, :3]
+    stripes = torch.zeros_like(noise)
+    stripes[0, :, ::2] = stripes[1, :, 1::2] = 1
+
+    def enlarged(factor):
+        small = noise[:, : side // factor, : side // factor]
+        return small.repeat_interleave(factor, 1).repeat_interleave(factor, 2)
+
+    return {
+        "enlarged twice": enlarged(2),
+        "enlarged four times": enlarged(4),
+        "mirrored": torch.cat([half, half.flip(2)], 2),
+        "turned": noise + noise.flip(1, 2),
+        "transposed": noise + noise.transpose(1, 2),
+        "checkerboard": (2.0 * parity - 1).expand(3, -1, -1),
+        "signs": noise.sign(),
+        "coloured stripes": stripes,
+        "twin objects": twins,
+        "flat": torch.ones_like(noise),
+        "black": torch.zeros_like(noise),
+    }
