@@ -1,8 +1,7 @@
 """Loads a config with a command line's changes, and prints one."""
 
+import os
 import re
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,7 @@ from arm_plugin.errors import UsageError
 
 def load_config(name: str, options: list[str], data_root: str | None = None) -> Config:
     """`options` are the KEY=VALUE words of `--cfg-options`."""
-    path = find_config(name)
-    try:
-        config = Config.fromfile(str(path), import_custom_modules=False)
-    except (SyntaxError, NameError, OSError) as error:
-        raise UsageError(f"{path} is not a valid config: {error}") from error
+    config = _read(find_config(name))
     changes = {}
     for option in options:
         key, equals, value = option.partition("=")
@@ -31,10 +26,29 @@ def load_config(name: str, options: list[str], data_root: str | None = None) -> 
     if data_root is not None:
         if "data_root" not in config:
             raise UsageError(f"{name} has no data_root to move.")
-        # Configs copy data_root as they load, so setting that key alone would move nothing.
-        _move_paths(config, config.data_root.rstrip("/"), str(Path(data_root).expanduser()))
+        _move_data(config, data_root)
     config.merge_from_dict(changes)
     return config
+
+
+def _read(path: Path) -> Config:
+    # mmengine would paste the variable into the source, where a quote or a backslash is code.
+    variable = os.environ.pop("DATA_ROOT", None)
+    try:
+        config = Config.fromfile(str(path), import_custom_modules=False)
+    except (SyntaxError, NameError, OSError) as error:
+        raise UsageError(f"{path} is not a valid config: {error}") from error
+    finally:
+        if variable is not None:
+            os.environ["DATA_ROOT"] = variable
+    if variable and "data_root" in config and "$DATA_ROOT" in config.text:
+        _move_data(config, variable)
+    return config
+
+
+def _move_data(config: Config, root: str) -> None:
+    """Configs copy data_root as they load, so setting that key alone would move nothing."""
+    _move_paths(config, config.data_root.rstrip("/"), str(Path(root).expanduser()))
 
 
 def _move_paths(node: Any, old: str, new: str) -> Any:
@@ -52,13 +66,12 @@ def _move_paths(node: Any, old: str, new: str) -> Any:
 
 def config_text(name: str, options: list[str], data_root: str | None = None) -> str:
     """The whole config as one file, in which one line still sets the data root everywhere."""
-    with redirect_stdout(sys.stderr):  # mmengine reports environment variables as it reads them
-        config = load_config(name, options, data_root)
+    config = load_config(name, options, data_root)
     if "data_root" not in config:
         return config.pretty_text
     root = config.data_root.rstrip("/")
-    _move_paths(config, root, "<root>")
-    del config["data_root"]
+    _move_data(config, "<root>")
+    config.pop("data_root")
     text = re.sub(r"'<root>([^']*)'", r"data_root + '\1'", config.pretty_text).replace(" + ''", "")
     if re.fullmatch(r"[\w./-]+", root):  # all that mmengine's substitution can read
         root = f"{{{{$DATA_ROOT:{root}}}}}"

@@ -19,12 +19,6 @@ class ClassificationHook(Hook):
     def before_train(self, runner: Runner) -> None:
         loader = runner.train_dataloader
         _check_classes(runner, loader.dataset.metainfo["classes"])
-        if len(loader) == 0:
-            raise UsageError(
-                f"{len(loader.dataset)} training images do not fill one batch of "
-                f"{loader.batch_size} on each of {runner.world_size} ranks. Lower it with "
-                "--cfg-options train_dataloader.batch_size=N."
-            )
         if unwrap_model(runner.model).mixup and loader.batch_size % 2:
             raise UsageError(f"Mixup needs an even batch_size, not {loader.batch_size}.")
 

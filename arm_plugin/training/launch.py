@@ -37,6 +37,13 @@ def train(
     if resume is not None:
         _resume(config, resume)
     with _runner(config, launcher) as runner:
+        loader = runner.train_dataloader
+        if len(loader) == 0:
+            raise UsageError(
+                f"{len(loader.dataset)} training images do not fill one batch of "
+                f"{loader.batch_size} on each of {runner.world_size} ranks. Lower it with "
+                "--cfg-options train_dataloader.batch_size=N."
+            )
         runner.train()
     return Path(config.work_dir)
 

@@ -1,4 +1,4 @@
-"""What every model promises. `nox -s timm_contract` runs timm's own suite besides."""
+"""What every model promises. `make test` runs timm's own suite besides."""
 
 import copy
 import pickle

@@ -1,0 +1,163 @@
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DATA_SAMPLERS, MODELS, PARAM_SCHEDULERS
+
+import arm_plugin.training  # noqa: F401
+from arm_plugin.catalog import config_names, find_config
+from arm_plugin.layers.aps import Sampler
+from arm_plugin.training.config import config_text, load_config
+from arm_plugin.training.metric import AccuracyAndConsistency
+
+
+@pytest.mark.parametrize("name", config_names())
+def test_every_config_builds_its_model_and_optimiser(name):
+    config = Config.fromfile(str(find_config(name)))
+    with torch.device("meta"):
+        model = MODELS.build(config.model)
+        side = config.test_dataloader.dataset.transform.input_size
+        assert model(torch.empty(2, 3, side, side)).shape == (2, 1000 if "in1k" in name else 10)
+    groups = build_optim_wrapper(model, config.optim_wrapper).optimizer.param_groups
+    assert sum(len(group["params"]) for group in groups) == len(list(model.parameters()))
+
+
+@pytest.mark.parametrize("name", [n for n in config_names() if "-arm_" in n or "-aps_" in n])
+def test_a_pair_differs_in_the_models_name_alone(name):
+    baseline = name.replace("-arm_", "_").replace("-aps_", "_")
+    ours, stock = (load_config(each, []).to_dict() for each in (name, baseline))
+    assert ours["model"]["backbone"].pop("model_name") != stock["model"]["backbone"].pop(
+        "model_name"
+    )
+    assert ours == stock
+
+
+@pytest.mark.parametrize("depth", [20, 56, 18, 50])
+@pytest.mark.parametrize("aps", ["", "-aps"])
+def test_options_reach_every_cell_of_the_aps_papers_tables(depth, aps):
+    for blur, padding in itertools.product([1, 2, 3, 5], ["circular", "zeros"]):
+        options = [f"model.backbone.blur={blur}", f"model.backbone.padding_mode={padding}"]
+        with torch.device("meta"):
+            model = MODELS.build(load_config(f"cifar10/resnet{depth}{aps}", options).model)
+        samplers = [
+            (m.blur, m.padding_mode, m.select) for m in model.modules() if isinstance(m, Sampler)
+        ]
+        assert samplers == [(blur, padding, "output" if aps else "none")] * (
+            2 if depth in (20, 56) else 3
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("imagenet/swin-t-arm", {0: 1e-6, 20: 1e-3, 160: 5.05e-4, 299: 1e-5}),
+        ("imagenet/deit-s-arm", {0: 1e-6, 5: 1e-3, 299: 1e-5}),
+        ("cifar10/resnet20-aps", {0: 0.1, 99: 0.1, 100: 0.01, 200: 0.001, 249: 0.001}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_learning_rates_follow_the_recipe(name, rates):
+    config = load_config(name, [])
+    optimizer = torch.optim.SGD([torch.zeros(1)], config.optim_wrapper.optimizer.lr)
+    defaults = dict(optimizer=optimizer, epoch_length=1)
+    schedulers = [
+        PARAM_SCHEDULERS.build(each, default_args=defaults) for each in config.param_scheduler
+    ]
+    found = []
+    for _ in range(config.train_cfg.max_epochs):
+        found.append(optimizer.param_groups[0]["lr"])
+        for scheduler in schedulers:
+            scheduler.step()
+    assert {epoch: found[epoch] for epoch in rates} == pytest.approx(rates, rel=0.01)
+
+
+def test_no_decay_on_position_tables_or_modulation_and_layer_decay_acts():
+    config = load_config("imagenet/swin-t-arm", ["optim_wrapper.optimizer.layer_decay=0.5"])
+    with torch.device("meta"):
+        model = MODELS.build(config.model)
+    groups = build_optim_wrapper(model, config.optim_wrapper).optimizer.param_groups
+    group_of = {parameter: group for group in groups for parameter in group["params"]}
+    first, second = model.backbone.layers[0].blocks
+    spared = (first.arm.gate, first.arm.scale, first.attn.relative_position_bias_table)
+    assert [group_of[p]["weight_decay"] for p in (*spared, first.attn.qkv.weight)] == [
+        0,
+        0,
+        0,
+        0.05,
+    ]
+    assert group_of[first.arm.gate]["lr"] == group_of[second.arm.gate]["lr"] / 2
+
+
+def test_repeated_augmentation_repeats_images():
+    config = load_config("imagenet/deit-t-arm", []).train_dataloader.sampler
+    indices = list(DATA_SAMPLERS.build(config, default_args=dict(dataset=range(30), seed=0)))
+    assert len(indices) == 30 and len(set(indices)) == 10
+
+
+def test_da_rolls_each_training_image_by_its_own_shift():
+    model = MODELS.build(load_config("cifar10/resnet20", ["model.train_shift=3"]).model)
+    seen = []
+    model.backbone.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    image = torch.randn(3, 8, 8)
+    model(image.expand(20, -1, -1, -1), torch.zeros(20, dtype=torch.long), mode="loss")
+    shifts = list(itertools.product(range(-3, 4), repeat=2))
+    used = [s for view in seen for s in shifts if torch.equal(view, image.roll(s, (1, 2)))]
+    assert len(used) == 20 and len(set(used)) > 5
+
+
+def test_figures_for_known_logits():
+    model = MODELS.build(load_config("cifar10/resnet20", []).model)
+    model.backbone = torch.nn.Flatten()
+    ranked = torch.arange(10.0).view(1, 10, 1, 1).repeat(5, 1, 1, 1)
+    ranked[3] = torch.nan
+    crop = torch.cat([-ranked[:1], ranked[1:]])
+    outcomes = model(ranked, torch.tensor([9, 5, 4, 0, -1]), "predict", circular=ranked, crop=crop)
+    assert AccuracyAndConsistency().compute_metrics(outcomes) == {
+        "accuracy/top1": 25,
+        "accuracy/top5": 50,
+        "consistency/circular": 75,
+        "consistency/crop": 50,
+        "images": 4,
+        "unreadable": 1,
+    }
+
+
+def roots(config):
+    return {config[f"{split}_dataloader"].dataset.data_root for split in ("train", "val", "test")}
+
+
+@pytest.mark.parametrize("root", ["/my data/it's é", r"C:\new\1", "train"])
+def test_one_setting_moves_every_data_set(root, monkeypatch):
+    assert roots(load_config("cifar10/resnet20", [], root)) == {root}
+    assert roots(load_config("cifar10/resnet20", [f"data_root={root}"])) == {root}
+    monkeypatch.setenv("DATA_ROOT", root)
+    assert roots(load_config("cifar10/resnet20", [])) == {root}
+
+
+@pytest.mark.parametrize(
+    "name", ["digits/swin-arm", "imagenet/deit-t-arm", "cifar10/resnet18-aps3-da"]
+)
+def test_a_printed_config_is_the_config(name, tmp_path):
+    (tmp_path / "mine.py").write_text(config_text(name, []))
+    assert Config.fromfile(str(tmp_path / "mine.py")).to_dict() == load_config(name, []).to_dict()
+
+
+def test_one_line_of_a_printed_config_moves_the_data(tmp_path):
+    _, *rest = config_text("cifar10/resnet20", []).splitlines()
+    (tmp_path / "mine.py").write_text("\n".join(["data_root = 'there'", *rest]))
+    assert roots(load_config(str(tmp_path / "mine.py"), [])) == {"there"}
+
+
+def test_the_docs_name_only_configs_that_exist():
+    root = Path(__file__).parents[2]
+    text = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
+    names = set(
+        re.findall(
+            r"(?<![\w/])((?:cifar10|imagenet|digits)/(?:swin|deit|resnet)[\w-]*)[ `\n]", text
+        )
+    )
+    assert len(names) > 3 and all(find_config(name).is_file() for name in names)

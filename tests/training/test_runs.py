@@ -1,0 +1,184 @@
+import json
+import shutil
+import signal
+import socket
+import sys
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors import safe_open
+from timm.data import create_transform
+
+from arm_plugin.models.weights import read_weights
+from tests.training.commands import ROOT, SMALL_RESNET, SMALL_SWIN, SWIN, arm_plugin, figures, run
+
+CONFIG = "imagenet/swin-t-arm"
+PROBES = "custom_imports.imports=[arm_plugin.training,tests.training.probes]"
+TRAINING = [*SMALL_SWIN, "train_cfg.max_epochs=3", "default_hooks.checkpoint.max_keep_ckpts=1"]
+
+
+def train(folders, work_dir, *options, flags=(), **kwargs):
+    place = ["--data-root", folders, "--work-dir", work_dir]
+    return arm_plugin(
+        "train", CONFIG, *place, *flags, "--cfg-options", *TRAINING, *options, **kwargs
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(folders, tmp_path_factory):
+    work_dir = tmp_path_factory.mktemp("finished")
+    tensorboard = "visualizer.vis_backends.0.type=TensorboardVisBackend"
+    return work_dir, train(folders, work_dir, tensorboard)
+
+
+def test_a_run_logs_its_progress_and_keeps_its_last_and_best(finished):
+    work_dir, output = finished
+    for word in (
+        "eta: ",
+        "accuracy/top1",
+        "accuracy/top5",
+        "consistency/circular",
+        "consistency/crop",
+    ):
+        assert word in output
+    assert [path.name for path in work_dir.glob("epoch_*")] == ["epoch_3.pth"]
+    (best,) = work_dir.glob("best_*.pth")
+    for checkpoint, bare in ((best, "best"), (work_dir / "epoch_3.pth", "last")):
+        weights = read_weights(work_dir / f"{bare}.safetensors")
+        torch.testing.assert_close(
+            read_weights(checkpoint), {f"backbone.{k}": v for k, v in weights.items()}
+        )
+    assert list(work_dir.glob("*/vis_data/events.out.tfevents.*"))
+
+
+def test_timm_loads_the_bare_weights_and_agrees_with_the_test_command(finished, folders, tmp_path):
+    weights = finished[0] / "last.safetensors"
+    with safe_open(weights, "pt") as file:
+        about = json.loads(file.metadata()["arm_plugin"])
+    assert (about["format"], about["classes"]) == (1, ["blue", "green", "red"])
+    model = timm.create_model(**about["model"], checkpoint_path=str(weights)).eval()
+    transform = create_transform(**about["transform"])
+    correct = [
+        about["classes"][model(transform(Image.open(file))[None]).argmax()] == file.parent.name
+        for file in folders.glob("val/*/*")
+    ]
+    command = ["test", CONFIG, finished[0] / "epoch_3.pth", "--cfg-options", *SMALL_SWIN]
+    found = figures(arm_plugin(*command, cwd=tmp_path, DATA_ROOT=str(folders)))
+    assert found["images"] == 9
+    assert found["accuracy/top1"] == pytest.approx(100 * sum(correct) / 9, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("file", "epoch", "resumes_at"),
+    [
+        ("epoch_2.pth", 2, 1),
+        ("last_checkpoint", 2, 2),
+        ("best.safetensors", 1, 1),
+        ("epoch_1.pth", 1, None),
+    ],
+)
+def test_a_run_killed_in_a_save_ends_as_if_it_had_not_been(
+    file, epoch, resumes_at, finished, folders, tmp_path
+):
+    kill = [
+        f"default_hooks.kill.{s}"
+        for s in ("type=KillWhileWriting", f"name={file}", f"epoch={epoch}")
+    ]
+    train(folders, tmp_path / "first", PROBES, *kill, status=-signal.SIGKILL)
+    work_dir = (tmp_path / "first").rename(tmp_path / "moved")
+    for whole in [*work_dir.glob("[!.]*.pth"), *work_dir.glob("[!.]*.safetensors")]:
+        assert read_weights(whole)
+    output = train(folders, work_dir, flags=["--resume"])
+    assert (
+        f"resumed epoch: {resumes_at}," in output if resumes_at else "resumed epoch" not in output
+    )
+    ends = [read_weights(folder / "last.safetensors") for folder in (work_dir, finished[0])]
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+def test_fine_tuning_from_stock_weights_in_mixed_precision_past_a_corrupt_image(folders, tmp_path):
+    stock = timm.create_model("swin_tiny_patch4_window7_224", num_classes=3, **SWIN)
+    torch.save(stock.state_dict(), tmp_path / "stock.pth")
+    data = shutil.copytree(folders, tmp_path / "data")
+    for split in ("train", "val"):
+        (data / split / "red" / "0.png").write_bytes(b"not a picture")
+    flags = ["--amp", "--auto-scale-lr", "--resume"]
+    output = train(
+        data, tmp_path, f"load_from={tmp_path / 'stock.pth'}", "train_cfg.max_epochs=1", flags=flags
+    )
+    for line in (
+        "needs fine-tuning",
+        "LR by 0.0039",
+        "train/red/0.png cannot",
+        "images: 8  unreadable: 1",
+    ):
+        assert line in output
+    tuned = read_weights(tmp_path / "last.safetensors")
+    torch.testing.assert_close(tuned["head.fc.weight"], stock.head.fc.weight, atol=1e-4, rtol=0)
+    assert 0 < tuned["layers.0.blocks.0.arm.gate"].abs().max() < 1e-4
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (CONFIG, [*SMALL_SWIN, "model.grad_checkpointing=True"]),
+        ("imagenet/resnet18-aps", SMALL_RESNET),
+    ],
+    ids=["arm", "aps"],
+)
+def test_two_ranks_agree_and_count_each_image_once(config, options, folders, tmp_path):
+    place = ["--work-dir", tmp_path, "--data-root", folders, "--cfg-options", *options]
+    dump = [PROBES, "default_hooks.dump.type=DumpEachRank"]
+    output = run(ROOT / "tools/dist_train.sh", config, 2, *place, *dump, PORT=free_port())
+    assert "images: 9 " in output
+    ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)]
+    torch.testing.assert_close(*ranks, rtol=0, atol=0)
+    earlier = read_weights(tmp_path / "epoch_1.pth")
+    assert any(
+        not torch.equal(value, earlier[key])
+        for key, value in ranks[0].items()
+        if key.endswith("weight")
+    )
+    if config == CONFIG:
+        assert "backbone.layers.0.blocks.0.arm.filter.bank" in ranks[0]
+    else:
+        weights = tmp_path / "last.safetensors"
+        together = figures(
+            run(ROOT / "tools/dist_test.sh", config, weights, 2, *place, PORT=free_port())
+        )
+        assert together == figures(
+            run(sys.executable, ROOT / "tools/test.py", config, weights, *place)
+        )
+        assert (together["images"], together["consistency/circular"]) == (9, 100)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "expected"),
+    [
+        ("train", ["c.py", "my dir", "--amp"], ["c.py", "--work-dir", "my dir", "--amp"]),
+        ("train", ["c.py", "--amp"], ["c.py", "--amp"]),
+        ("test", ["c.py", "a.pth"], ["c.py", "a.pth"]),
+    ],
+)
+def test_slurm_scripts_hand_their_arguments_to_srun(script, arguments, expected, tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    path = f"{tmp_path}:/usr/bin:/bin"
+    words = run(
+        ROOT / f"tools/slurm_{script}.sh", "gpu", "job", *arguments, PATH=path, GPUS="16"
+    ).splitlines()
+    assert words[-len(expected) - 3 :] == [
+        str(ROOT / f"tools/{script}.py"),
+        *expected,
+        "--launcher",
+        "slurm",
+    ]
+    assert "--ntasks 16 --ntasks-per-node 8 --gres gpu:8" in " ".join(words)
