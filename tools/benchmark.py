@@ -27,7 +27,7 @@ Step = Callable[[], None]
 def make_step(name: str, batch: int, training: bool, channels_last: bool, device: str) -> Step:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model = timm.create_model(name).train(training)
-    model.to(device, memory_format=layout)
+    model.to(device).to(memory_format=layout)
     images = torch.randn(batch, *model.pretrained_cfg["input_size"], device=device)
     images = images.contiguous(memory_format=layout)
     labels = torch.zeros(batch, dtype=torch.long, device=device)

@@ -1,7 +1,7 @@
 """Adaptive polyphase sampling and blur. Maps are (B, C, H, W); a phase is (B, 2) or None for 0."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import TYPE_CHECKING, Optional
 
 import torch
 import torch.fx
@@ -119,6 +119,9 @@ class PhaseConv2d(nn.Conv2d):
 
 class StemConv2d(PhaseConv2d):
     """A convolution outside any block, which chooses its input's phase itself."""
+
+    if TYPE_CHECKING:  # TorchScript cannot read a submodule's annotation
+        sampler: Sampler
 
     def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> Tensor:
         return self._at_phase(x, self.sampler.input_phase(x) if phase is None else phase)

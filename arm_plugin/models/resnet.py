@@ -42,10 +42,11 @@ class CifarResNet(ResNet):
             del kwargs["output_stride"]
         # Only the deep stem lets timm start at a width other than 64.
         stem: dict[str, Any] = dict(stem_type="deep", stem_width=channels[0] // 2)
-        super().__init__(*args, channels=channels, **stem, **kwargs)  # type: ignore[misc]
+        super().__init__(*args, channels=channels, **stem, **kwargs)
         like = self.bn1.weight
+        in_chans = self.get_submodule("conv1.0").in_channels
         self.conv1 = nn.Conv2d(
-            self.conv1[0].in_channels,
+            in_chans,
             len(like),
             3,
             padding=1,

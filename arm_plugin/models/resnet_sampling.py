@@ -1,6 +1,6 @@
 """Puts every stride of a timm ResNet under a `Sampler`."""
 
-from typing import Optional
+from typing import Any, Optional
 
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
@@ -16,8 +16,8 @@ from arm_plugin.layers.aps import (
 from arm_plugin.models.building import extend
 
 
-class _SampledBlock(nn.Module):
-    def _add_shortcut(self, branch: Tensor, x: Tensor, phase: Optional[Tensor]) -> Tensor:
+class _SampledBlock:
+    def _add_shortcut(self: Any, branch: Tensor, x: Tensor, phase: Optional[Tensor]) -> Tensor:
         if self.se is not None:
             branch = self.se(branch)
         if self.drop_path is not None:
@@ -44,7 +44,7 @@ class SampledBottleneck(Bottleneck, _SampledBlock):
 
 
 def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
-    set_padding(model, options.padding_mode)
+    _set_padding(model, options.padding_mode)
     if isinstance(model.conv1, nn.Sequential):
         _resample_stem(model.conv1, "0", "2", options)
     elif model.conv1.stride != (1, 1):
@@ -55,18 +55,18 @@ def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
         model.maxpool = SampledMaxPool2d(3, Sampler(2, options, learned=True))
     for block in list(model.modules()):
         if isinstance(block, BasicBlock) and block.stride > 1:
-            resample_block(extend(block, SampledBasicBlock), block.conv1, options)
+            _resample_block(extend(block, SampledBasicBlock), block.conv1, options)
         elif isinstance(block, Bottleneck) and block.stride > 1:
-            resample_block(extend(block, SampledBottleneck), block.conv2, options)
+            _resample_block(extend(block, SampledBottleneck), block.conv2, options)
 
 
-def set_padding(model: nn.Module, padding_mode: str) -> None:
+def _set_padding(model: nn.Module, padding_mode: str) -> None:
     for conv in model.modules():
         if padding_mode == "circular" and type(conv) is nn.Conv2d and any(conv.padding):
             extend(conv, PhaseConv2d).padding_mode = "circular"
 
 
-def resample_block(block: nn.Module, strided: nn.Conv2d, options: SamplingOptions) -> None:
+def _resample_block(block: Any, strided: nn.Conv2d, options: SamplingOptions) -> None:
     """Hand the stride of a residual block, in `strided` and in its shortcut, to a sampler."""
     sampler = block.sampler = Sampler(strided.stride[0], options, learned=True)
     extend(strided, PhaseConv2d).stride = (sampler.layer_stride,) * 2
@@ -78,7 +78,7 @@ def resample_block(block: nn.Module, strided: nn.Conv2d, options: SamplingOption
 
 
 def _resample_stem(
-    parent: nn.Module, conv_name: str, activation_name: str, options: SamplingOptions
+    parent: Any, conv_name: str, activation_name: str, options: SamplingOptions
 ) -> None:
     conv = extend(parent.get_submodule(conv_name), StemConv2d)
     conv.sampler = Sampler(conv.stride[0], options)

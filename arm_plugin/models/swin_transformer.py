@@ -53,8 +53,8 @@ class SwinTransformerARM(SwinTransformer):
 
     def __init__(self, *args: Any, strict_img_size: bool = False, **kwargs: Any) -> None:
         options = pop_options(ARMOptions, kwargs)
-        super().__init__(*args, strict_img_size=strict_img_size, **kwargs)  # type: ignore[misc]
-        self.patch_embed.dynamic_img_pad = not strict_img_size  # type: ignore[misc]
+        super().__init__(*args, strict_img_size=strict_img_size, **kwargs)
+        self.patch_embed.dynamic_img_pad = not strict_img_size
         blocks = [extend(block, TraceableBlock) for stage in self.layers for block in stage.blocks]
         attach_arm(blocks, SwinARMBlock, options, default_count=len(self.layers[0].blocks))
         guard_loading(self)

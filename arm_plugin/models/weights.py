@@ -40,7 +40,9 @@ class _TensorUnpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *args: torch._utils._rebuild_tensor_v2(*args[:4], False, OrderedDict())
+            return lambda storage, offset, size, stride, *_: torch._utils._rebuild_tensor_v2(
+                storage, offset, size, stride, False, OrderedDict()
+            )
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda data, *_: data
         return type("Ignored", (_Ignored,), {})

@@ -47,7 +47,7 @@ class SafeCheckpointHook(CheckpointHook):
         super().__init__(**kwargs)
 
     def before_run(self, runner: Runner) -> None:
-        if is_main_process():
+        if runner.cfg.get("resume") and is_main_process():
             self._mend_pointer(Path(runner.work_dir))
         barrier()
 

@@ -16,6 +16,8 @@ from timm.utils import unwrap_model
 from arm_plugin.errors import UsageError
 from arm_plugin.models.weights import read_weights
 
+_SIGNS_OF_A_RUN = ("last_checkpoint", "epoch_*.pth", "iter_*.pth")
+
 
 def train(
     config: Config,
@@ -86,10 +88,7 @@ def _resume(config: Config, checkpoint: str) -> None:
             )
         read_weights(checkpoint)  # names a missing or damaged file before anything starts
         config.resume, config.load_from = True, checkpoint
-    elif (
-        any(Path(config.work_dir).glob("*.pth"))
-        or Path(config.work_dir, "last_checkpoint").exists()
-    ):
+    elif any(any(Path(config.work_dir).glob(name)) for name in _SIGNS_OF_A_RUN):
         config.resume, config.load_from = True, None
     # With nothing saved yet the run starts as configured, from its `load_from` if it has one.
 

@@ -1,4 +1,4 @@
-# The customary 90-epoch ResNet recipe: random resized crops and flips, for 8 GPUs with 32 images each.
+# The customary 90-epoch recipe: random resized crops and flips, on 8 GPUs with 32 images each.
 _base_ = ["datasets/imagenet.py", "classification_runtime.py"]
 
 model = dict(type="TimmClassifier")

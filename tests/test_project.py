@@ -1,0 +1,56 @@
+"""Rules for the repository as a whole."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ROWS = [
+    ["errors", "files"],
+    ["catalog"],
+    ["ops"],
+    ["layers"],
+    ["data", "metrics"],
+    ["models"],
+    ["training"],
+    ["cli"],
+]
+ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("part", ROW_OF)
+def test_imports_point_down(part):
+    files = [*ROOT.glob(f"arm_plugin/{part}/*.py"), *ROOT.glob(f"arm_plugin/{part}.py")]
+    names = [name for file in files for name in imports(file)]
+    assert names
+    ours = {name[1] for name in names if name[0] == "arm_plugin"} - {part, "__version__"}
+    assert [other for other in ours if ROW_OF[other] >= ROW_OF[part]] == []
+    assert part == "training" or not any(name[0] == "mmengine" for name in names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert examples
+    for example in examples:
+        exec(example, {})
