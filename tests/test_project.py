@@ -9,12 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 ROWS = [
     ["errors", "files"],
-    ["catalog"],
+    ["catalog", "doctor"],
     ["ops"],
     ["layers"],
     ["data", "metrics"],
     ["models"],
     ["training"],
+    ["openmmlab"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
@@ -36,7 +37,9 @@ def test_imports_point_down(part):
     assert names
     ours = {name[1] for name in names if name[0] == "arm_plugin"} - {part, "__version__"}
     assert [other for other in ours if ROW_OF[other] >= ROW_OF[part]] == []
-    assert part == "training" or not any(name[0] == "mmengine" for name in names)
+    packages = {name[0] for name in names}
+    assert part in ("training", "openmmlab") or "mmengine" not in packages
+    assert part == "openmmlab" or not packages & {"mmcv", "mmdet", "mmseg"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

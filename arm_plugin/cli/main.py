@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from arm_plugin import __version__
-from arm_plugin.cli import runs
+from arm_plugin.cli import runs, utilities
 from arm_plugin.errors import CheckpointError, UsageError
 
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
@@ -16,7 +16,9 @@ def build_parser() -> argparse.ArgumentParser:
         prog="arm-plugin", description="Train and evaluate shift-stable vision models."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    runs.add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    runs.add_commands(commands)
+    utilities.add_commands(commands)
     return parser
 
 
@@ -28,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except ModuleNotFoundError as error:
         message = _how_to_install(error)
+    except ImportError as error:
+        message = f"{error}. Run: arm-plugin doctor"
     except KeyboardInterrupt:
         print("arm-plugin: interrupted", file=sys.stderr)
         return 130

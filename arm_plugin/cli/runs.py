@@ -31,6 +31,8 @@ def add_commands(commands: Any) -> None:
     test = commands.add_parser("test", help="evaluate a checkpoint on a config's test set")
     test.add_argument("config", help=_CONFIG_HELP)
     test.add_argument("checkpoint", help="a .pth or .safetensors file")
+    test.add_argument("--tta", action="store_true", help="average over scales and flips (ADE20K)")
+    test.add_argument("--show-dir", help="draw a detector's or segmenter's predictions into it")
     _add_run_arguments(test)
     test.set_defaults(run=_test)
 
@@ -87,12 +89,15 @@ def _test(args: argparse.Namespace) -> None:
     from arm_plugin.training.launch import test
 
     config = load_config(args.config, args.cfg_options, args.data_root)
-    figures = test(config, args.checkpoint, args.work_dir, args.launcher, args.amp)
+    figures = test(
+        config, args.checkpoint, args.work_dir, args.launcher, args.amp, args.tta, args.show_dir
+    )
     if _is_first_rank():
         print()
         for name, value in figures.items():
             if not name.endswith("time"):
-                print(f"{name:<24}{value:>10{'d' if isinstance(value, int) else '.2f'}}")
+                digits = 0 if isinstance(value, int) else 3 if "mAP" in name else 2
+                print(f"{name:<24}{value:>10.{digits}f}")
 
 
 def _list(args: argparse.Namespace) -> None:

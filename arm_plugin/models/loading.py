@@ -4,13 +4,14 @@ The checks raise directly: mmengine's loader only logs the errors that modules r
 """
 
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from arm_plugin.errors import CheckpointError
 from arm_plugin.layers.arm import ARM
+from arm_plugin.models import layouts
+from arm_plugin.models.layouts import some_of
 
 logger = logging.getLogger("arm_plugin")
 
@@ -21,32 +22,61 @@ def guard_loading(model: nn.Module) -> None:
     model._register_load_state_dict_pre_hook(_before_load, with_module=True)
 
 
-def some_of(keys: Iterable[str]) -> str:
-    names = sorted(keys)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str) -> None:
+    """Load a whole model for evaluation, where any misfit would give figures without meaning."""
+    misfit = f"{source} does not fit the config's model."
+    try:
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        raise CheckpointError(f"{misfit} {cause}") from error
+    if missing or unexpected:
+        raise CheckpointError(
+            f"{misfit} Missing: {some_of(missing) or 'none'}. "
+            f"Unexpected: {some_of(unexpected) or 'none'}."
+        )
 
 
 def _before_load(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    given = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    given = layouts.under(prefix, state).keys()
     if prefix and not given:
         return  # the weights are for another part of a larger model
     own = model.state_dict()
+    theirs, ours = layouts.detect(given), layouts.detect(own)
+    convertible = theirs is not None and ours is not None and theirs.family == ours.family
+    if convertible and (theirs != ours or given.isdisjoint(own)):
+        raise CheckpointError(
+            f"{type(model).__name__} cannot load these weights as they are: they hold "
+            f"{layouts.describe(given)} ({some_of(given)}). "
+            "Run: arm-plugin convert FILE converted.safetensors --to timm"
+        )
     if given.isdisjoint(own):
         raise CheckpointError(
             f"No key of the checkpoint matches {type(model).__name__}. The checkpoint has "
             f"{some_of(given) or 'no keys'}; the model has {some_of(own)}."
         )
-    arms = {name: module for name, module in model.named_modules() if isinstance(module, ARM)}
-    if not arms:
-        return
-    # Keys of blocks that the model lacks altogether, as after pruning, are not our concern.
+    if closed := fit_arm(model, state, prefix):
+        logger.warning(
+            "These weights were trained without ARM, so ARM starts closed in %d blocks: outputs "
+            "equal the stock model's, and ARM still needs fine-tuning.",
+            closed,
+        )
+
+
+def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
+    """Check ARM's keys in `state`, or add closed ones. Returns the number of blocks closed."""
     modules = dict(model.named_modules())
-    given_arm = {key for key in given if ".arm." in key and key.split(".arm.")[0] in modules}
-    if given_arm:
-        own_arm = {key: value for key, value in own.items() if ".arm." in key}
-        _check_arm_state(own_arm, {key: state[prefix + key] for key in given_arm})
-    else:
-        _close(arms, state, prefix)
+    arms = {name: module for name, module in modules.items() if isinstance(module, ARM)}
+    # Keys of blocks that the model lacks altogether, as after pruning, are not our concern.
+    given = {
+        key: value
+        for key, value in layouts.under(prefix, state).items()
+        if ".arm." in key and key.split(".arm.")[0] in modules
+    }
+    if not (arms and given):
+        return _close(arms, state, prefix)
+    _check_arm_state({k: value for k, value in model.state_dict().items() if ".arm." in k}, given)
+    return 0
 
 
 def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
@@ -72,7 +102,7 @@ def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
         )
 
 
-def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str) -> None:
+def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str) -> int:
     """Add a closed ARM to `state` for each block whose attention it holds."""
     closed = 0
     for name, arm in arms.items():
@@ -88,9 +118,4 @@ def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str) -> None:
             like = weights[0] if arm.gate.is_meta else arm.gate
             for key, value in arm.initial_state(gate=0.0).items():
                 state[f"{prefix}{name}.{key}"] = value.to(like.device, like.dtype)
-    if closed:
-        logger.warning(
-            "These weights were trained without ARM, so ARM starts closed in %d blocks: outputs "
-            "equal the stock model's, and ARM still needs fine-tuning.",
-            closed,
-        )
+    return closed

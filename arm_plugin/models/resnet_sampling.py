@@ -44,7 +44,7 @@ class SampledBottleneck(Bottleneck, _SampledBlock):
 
 
 def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
-    _set_padding(model, options.padding_mode)
+    set_padding(model, options.padding_mode)
     if isinstance(model.conv1, nn.Sequential):
         _resample_stem(model.conv1, "0", "2", options)
     elif model.conv1.stride != (1, 1):
@@ -55,21 +55,30 @@ def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
         model.maxpool = SampledMaxPool2d(3, Sampler(2, options, learned=True))
     for block in list(model.modules()):
         if isinstance(block, BasicBlock) and block.stride > 1:
-            _resample_block(extend(block, SampledBasicBlock), block.conv1, options)
+            resample_block(extend(block, SampledBasicBlock), block.conv1, options)
         elif isinstance(block, Bottleneck) and block.stride > 1:
-            _resample_block(extend(block, SampledBottleneck), block.conv2, options)
+            resample_block(extend(block, SampledBottleneck), block.conv2, options)
 
 
-def _set_padding(model: nn.Module, padding_mode: str) -> None:
+def set_padding(model: nn.Module, padding_mode: str) -> None:
     for conv in model.modules():
         if padding_mode == "circular" and type(conv) is nn.Conv2d and any(conv.padding):
             extend(conv, PhaseConv2d).padding_mode = "circular"
 
 
-def _resample_block(block: Any, strided: nn.Conv2d, options: SamplingOptions) -> None:
+def set_stride(conv: Any, stride: int) -> None:
+    """Change a strided convolution, and the parts of a deformable one that stride along."""
+    if type(conv) is nn.Conv2d:
+        extend(conv, PhaseConv2d)
+    for part in conv.modules():
+        if getattr(part, "stride", (1, 1)) != (1, 1):
+            part.stride = (stride, stride)
+
+
+def resample_block(block: Any, strided: nn.Conv2d, options: SamplingOptions) -> None:
     """Hand the stride of a residual block, in `strided` and in its shortcut, to a sampler."""
     sampler = block.sampler = Sampler(strided.stride[0], options, learned=True)
-    extend(strided, PhaseConv2d).stride = (sampler.layer_stride,) * 2
+    set_stride(strided, sampler.layer_stride)
     block.averaged_shortcut = isinstance(block.downsample[0], nn.AvgPool2d)
     if block.averaged_shortcut:
         block.downsample[0] = nn.Identity()

@@ -9,6 +9,7 @@ from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock, 
 from torch import Tensor, nn
 
 from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.models import layouts
 from arm_plugin.models.attach import attach_arm, modulation_names
 from arm_plugin.models.building import build, extend, pop_options, stock_cfgs
 from arm_plugin.models.loading import guard_loading
@@ -71,6 +72,15 @@ default_cfgs = generate_default_cfgs(
 )
 
 
+def _filter_checkpoint(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Older timm releases take any file without "head.fc.weight" for one of Microsoft's."""
+    if "head.fc.weight" in state or layouts.detect(state) != ("Swin", "timm"):
+        return checkpoint_filter_fn(state, model)
+    state = checkpoint_filter_fn({**state, "head.fc.weight": torch.empty(0)}, model)
+    del state["head.fc.weight"]
+    return state
+
+
 def _create(name: str, pretrained: bool, size: dict[str, Any], kwargs: dict[str, Any]) -> nn.Module:
     kwargs = size | kwargs
     out_indices = kwargs.pop("out_indices", tuple(range(len(kwargs["depths"]))))
@@ -78,7 +88,7 @@ def _create(name: str, pretrained: bool, size: dict[str, Any], kwargs: dict[str,
         SwinTransformerARM,
         name,
         pretrained,
-        pretrained_filter_fn=checkpoint_filter_fn,
+        pretrained_filter_fn=_filter_checkpoint,
         feature_cfg=dict(flatten_sequential=True, out_indices=out_indices),
         **kwargs,
     )

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from arm_plugin.errors import CheckpointError
 from arm_plugin.files import write_whole
+from arm_plugin.models import layouts
 
 FORMAT = 1
 _CONTAINER_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # timm's order
@@ -64,7 +66,7 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
         content = _read(path)
     except Exception as error:  # a damaged file fails in many ways, by where the damage is
         raise CheckpointError(
-            f"{path} is cut short, damaged or not a checkpoint ({_file_kind(path)}): {error}"
+            f"{path} is cut short, damaged or not a checkpoint ({error}). {_first_impression(path)}"
         ) from error
     for key in _CONTAINER_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
@@ -91,12 +93,12 @@ def _read(path: Path) -> Any:
     return torch.load(path, "cpu", pickle_module=_TENSORS_ONLY, weights_only=False)
 
 
-def _file_kind(path: Path) -> str:
+def _first_impression(path: Path) -> str:
+    """Both formats store their keys as text, before the tensors."""
     with path.open("rb") as file:
-        start = file.read(9)
-    if start.startswith(b"PK"):
-        return "it starts as a torch archive"
-    return "it starts as safetensors" if start.endswith(b"{") else "its start is not recognised"
+        start = file.read(1 << 20)
+    keys = [word.decode() for word in re.findall(rb"[\w.]{8,}", start)]
+    return f"Its start seems to hold {layouts.describe(keys)}."
 
 
 def write_weights(

@@ -49,3 +49,12 @@ def max_pool_at_phase(
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
     x = pad(x, phase, [size // 2, size // 2], "circular" if border == "circular" else "replicate")
     return F.max_pool2d(x, size, stride)
+
+
+def translate(x: Tensor, cells: Tensor, border: str) -> Tensor:
+    """Move each map down and right by its (B, 2) fractional `cells`, interpolating linearly."""
+    whole = cells.floor()
+    share = (cells - whole).to(x.dtype)[:, :, None, None, None]
+    x = gather(x, -whole.long(), [-1, -1], [x.shape[2] + 1, x.shape[3] + 1], 1, border)
+    x = x[:, :, 1:].lerp(x[:, :, :-1], share[:, 0])
+    return x[..., 1:].lerp(x[..., :-1], share[:, 1])

@@ -10,9 +10,8 @@ from timm.data import Mixup
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import Tensor
 
-from arm_plugin.errors import CheckpointError, UsageError, check_integer
+from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.metrics.classification import in_top_k, same_class
-from arm_plugin.models.loading import some_of
 from arm_plugin.ops.gather import roll
 
 
@@ -88,20 +87,6 @@ class TimmClassifier(BaseModel):
             columns[f"consistency/{name}"] = same_class(logits, self._logits(view))
         rows = torch.stack(list(columns.values()), 1).tolist()
         return [dict(zip(columns, row, strict=True)) for row in rows]
-
-    def load_exactly(self, weights: dict[str, Tensor], source: str) -> None:
-        """Load a whole model for evaluation, from our checkpoint or from timm's bare weights."""
-        weights = {key.removeprefix("backbone."): value for key, value in weights.items()}
-        try:
-            missing, unexpected = self.backbone.load_state_dict(weights, strict=False)
-        except RuntimeError as error:
-            cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
-            raise CheckpointError(f"{source} does not fit the config's model. {cause}") from error
-        if missing or unexpected:
-            raise CheckpointError(
-                f"{source} does not fit the config's model. Missing: {some_of(missing) or 'none'}. "
-                f"Unexpected: {some_of(unexpected) or 'none'}."
-            )
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # `load_from` may name timm's bare weights.

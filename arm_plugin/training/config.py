@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,20 +49,26 @@ def _read(path: Path) -> Config:
 
 def _move_data(config: Config, root: str) -> None:
     """Configs copy data_root as they load, so setting that key alone would move nothing."""
-    _move_paths(config, config.data_root.rstrip("/"), str(Path(root).expanduser()))
+    old, new = config.data_root.rstrip("/"), str(Path(root).expanduser())
+    for section in sections(config):
+        # Other strings, such as a split's name, may happen to equal the root.
+        for key in ("data_root", "ann_file"):
+            path = section.get(key)
+            if isinstance(path, str) and f"{path}/".startswith(f"{old}/"):
+                section[key] = new + path.removeprefix(old)
 
 
-def _move_paths(node: Any, old: str, new: str) -> Any:
-    if isinstance(node, str):
-        return new + node.removeprefix(old) if f"{node}/".startswith(f"{old}/") else node
-    if isinstance(node, list | tuple):
-        return type(node)(_move_paths(item, old, new) for item in node)
-    if isinstance(node, dict | Config):
-        for key in list(node):
-            # Other strings, such as a split's name, may happen to equal the root.
-            if key in ("data_root", "ann_file") or not isinstance(node[key], str):
-                node[key] = _move_paths(node[key], old, new)
-    return node
+def sections(node: Any) -> Iterator[Any]:
+    """Every dict in a config, at any depth, once even if several settings share it."""
+    waiting, seen = [node], set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list | tuple):
+            waiting.extend(node)
+        elif isinstance(node, dict | Config) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            waiting.extend(node[key] for key in node)
 
 
 def config_text(name: str, options: list[str], data_root: str | None = None) -> str:

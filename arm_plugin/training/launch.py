@@ -1,5 +1,6 @@
 """Starts a training or test run as OpenMMLab's tools do, on GPUs or on CPUs."""
 
+import importlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,12 +10,16 @@ from pathlib import Path
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
+from mmengine.model import BaseModule
 from mmengine.runner import Runner
 from mmengine.utils import import_modules_from_strings
 from timm.utils import unwrap_model
 
 from arm_plugin.errors import UsageError
+from arm_plugin.models.loading import load_exactly
 from arm_plugin.models.weights import read_weights
+from arm_plugin.training import dense
+from arm_plugin.training.config import sections
 
 _SIGNS_OF_A_RUN = ("last_checkpoint", "epoch_*.pth", "iter_*.pth")
 
@@ -38,7 +43,13 @@ def train(
         config.auto_scale_lr.enable = True
     if resume is not None:
         _resume(config, resume)
+    _import_modules(config)
+    dense.check_classes(config, "train")
     with _runner(config, launcher) as runner:
+        dense.check_batch(runner)
+        backbone = getattr(unwrap_model(runner.model), "backbone", None)
+        if config.get("resume") and isinstance(backbone, BaseModule):
+            backbone._is_init = True  # no download of weights that the checkpoint replaces
         loader = runner.train_dataloader
         if len(loader) == 0:
             raise UsageError(
@@ -56,6 +67,8 @@ def test(
     work_dir: str | None = None,
     launcher: str = "none",
     amp: bool = False,
+    tta: bool = False,
+    show_dir: str | None = None,
 ) -> dict[str, float]:
     _place(config, work_dir)
     weights = read_weights(checkpoint)
@@ -64,8 +77,14 @@ def test(
         config.model.backbone.pop(start, None)
     if amp:
         config.test_cfg.fp16 = True
+    _import_modules(config)
+    dense.check_classes(config, "test")
+    if tta:
+        dense.add_tta(config)
+    if show_dir is not None:
+        dense.draw_predictions(config, show_dir)
     with _runner(config, launcher) as runner:
-        unwrap_model(runner.model).load_exactly(weights, checkpoint)
+        load_exactly(unwrap_model(runner.model), weights, checkpoint)
         return runner.test()
 
 
@@ -93,11 +112,23 @@ def _resume(config: Config, checkpoint: str) -> None:
     # With nothing saved yet the run starts as configured, from its `load_from` if it has one.
 
 
+def _import_modules(config: Config) -> None:
+    host = config.get("default_scope")
+    if host in ("mmdet", "mmseg"):
+        try:
+            importlib.import_module(f"{host}.models")
+        except Exception as error:  # the hosts refuse an mmcv by assertion
+            raise UsageError(
+                f"This config needs {host}, which cannot be imported ({error}). "
+                "Run: arm-plugin doctor"
+            ) from error
+    import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
+
+
 @contextmanager
 def _runner(config: Config, launcher: str) -> Iterator[Runner]:
     if launcher == "none" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UsageError("Several ranks would each train alone. Add --launcher pytorch.")
-    import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
     config.launcher = launcher
     if launcher != "none" and get_device() == "cpu":
         _start_cpu_ranks(config, launcher)
@@ -108,10 +139,13 @@ def _runner(config: Config, launcher: str) -> Iterator[Runner]:
 
 
 def _start_cpu_ranks(config: Config, launcher: str) -> None:
-    """mmengine's launchers and its default wrapper assume CUDA."""
+    """mmengine's launchers, its default wrapper and SyncBN assume CUDA."""
     if launcher != "pytorch":
         raise UsageError(f"--launcher {launcher} needs GPUs. CPU ranks run under torchrun.")
     torch.distributed.init_process_group("gloo")
+    for section in sections(config.model):
+        if section.get("type") == "SyncBN":
+            section["type"] = "BN"
     config.model_wrapper_cfg = dict(
         type="MMDistributedDataParallel",
         device_ids=None,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,3 +47,9 @@ def arm_plugin(*arguments, **kwargs):
 def figures(output):
     """The table that `arm-plugin test` ends with."""
     return {name: float(value) for name, value in re.findall(r"^([\w/]+) +([\d.]+)$", output, re.M)}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])

@@ -14,8 +14,10 @@ from arm_plugin.layers.aps import Sampler
 from arm_plugin.training.config import config_text, load_config
 from arm_plugin.training.metric import AccuracyAndConsistency
 
+CLASSIFIERS = [name for name in config_names() if not name.startswith(("coco/", "ade20k/"))]
 
-@pytest.mark.parametrize("name", config_names())
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_every_config_builds_its_model_and_optimiser(name):
     config = Config.fromfile(str(find_config(name)))
     with torch.device("meta"):
@@ -26,7 +28,7 @@ def test_every_config_builds_its_model_and_optimiser(name):
     assert sum(len(group["params"]) for group in groups) == len(list(model.parameters()))
 
 
-@pytest.mark.parametrize("name", [n for n in config_names() if "-arm_" in n or "-aps_" in n])
+@pytest.mark.parametrize("name", [n for n in CLASSIFIERS if "-arm_" in n or "-aps_" in n])
 def test_a_pair_differs_in_the_models_name_alone(name):
     baseline = name.replace("-arm_", "_").replace("-aps_", "_")
     ours, stock = (load_config(each, []).to_dict() for each in (name, baseline))
@@ -139,11 +141,18 @@ def test_one_setting_moves_every_data_set(root, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["digits/swin-arm", "imagenet/deit-t-arm", "cifar10/resnet18-aps3-da"]
+    "name",
+    [
+        "digits/swin-arm",
+        "imagenet/deit-t-arm",
+        "cifar10/resnet18-aps3-da",
+        "coco/cascade-mask-rcnn_swin-t-arm_fpn_ms-3x",
+        "ade20k/upernet_deit-s-arm",
+    ],
 )
 def test_a_printed_config_is_the_config(name, tmp_path):
     (tmp_path / "mine.py").write_text(config_text(name, []))
-    assert Config.fromfile(str(tmp_path / "mine.py")).to_dict() == load_config(name, []).to_dict()
+    assert load_config(str(tmp_path / "mine.py"), []).to_dict() == load_config(name, []).to_dict()
 
 
 def test_one_line_of_a_printed_config_moves_the_data(tmp_path):
@@ -155,9 +164,6 @@ def test_one_line_of_a_printed_config_moves_the_data(tmp_path):
 def test_the_docs_name_only_configs_that_exist():
     root = Path(__file__).parents[2]
     text = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
-    names = set(
-        re.findall(
-            r"(?<![\w/])((?:cifar10|imagenet|digits)/(?:swin|deit|resnet)[\w-]*)[ `\n]", text
-        )
-    )
+    folders, starts = "cifar10|imagenet|digits|coco|ade20k", "swin|deit|resnet|mask|cascade|upernet"
+    names = set(re.findall(rf"(?<![\w/])((?:{folders})/(?:{starts})[\w-]*)[ `\n]", text))
     assert len(names) > 3 and all(find_config(name).is_file() for name in names)

@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-import socket
 import sys
 
 import pytest
@@ -12,7 +11,16 @@ from safetensors import safe_open
 from timm.data import create_transform
 
 from arm_plugin.models.weights import read_weights
-from tests.training.commands import ROOT, SMALL_RESNET, SMALL_SWIN, SWIN, arm_plugin, figures, run
+from tests.training.commands import (
+    ROOT,
+    SMALL_RESNET,
+    SMALL_SWIN,
+    SWIN,
+    arm_plugin,
+    figures,
+    free_port,
+    run,
+)
 
 CONFIG = "imagenet/swin-t-arm"
 PROBES = "custom_imports.imports=[arm_plugin.training,tests.training.probes]"
@@ -118,12 +126,6 @@ def test_fine_tuning_from_stock_weights_in_mixed_precision_past_a_corrupt_image(
     tuned = read_weights(tmp_path / "last.safetensors")
     torch.testing.assert_close(tuned["head.fc.weight"], stock.head.fc.weight, atol=1e-4, rtol=0)
     assert 0 < tuned["layers.0.blocks.0.arm.gate"].abs().max() < 1e-4
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+"""The commands that need no config."""
+
+import argparse
+from typing import Any
+
+from arm_plugin import doctor
+from arm_plugin.models.convert import HOSTS, convert
+
+
+def add_commands(commands: Any) -> None:
+    command = commands.add_parser("convert", help="write a checkpoint's backbone for another host")
+    command.add_argument("source", help="weights in timm's, Microsoft's, mmdet's or mmseg's layout")
+    command.add_argument("target", help="a .safetensors or .pth file")
+    command.add_argument("--to", choices=HOSTS, required=True)
+    command.set_defaults(run=_convert)
+
+    command = commands.add_parser("doctor", help="show versions, and known mismatches with cures")
+    command.set_defaults(run=_doctor)
+
+
+def _convert(args: argparse.Namespace) -> None:
+    print(*convert(args.source, args.target, args.to), sep="\n")
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    for name, version in doctor.versions().items():
+        print(f"{name:<26}{version}")
+    problems = doctor.problems()
+    for problem in problems:
+        print(f"\nProblem: {problem.cause}\n   Cure: {problem.cure}")
+    if not problems:
+        print("\nNo known problem.")
+    return 1 if problems else 0

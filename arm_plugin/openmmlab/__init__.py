@@ -1,0 +1,29 @@
+"""Backbones for mmdet and mmseg. Importing this registers them with each host that is installed."""
+
+import importlib
+import importlib.util
+import logging
+
+
+def _register() -> None:
+    hosts = {"mmdet": "detection", "mmseg": "segmentation"}
+    installed = [host for host in hosts if importlib.util.find_spec(host)]
+    faults = []
+    for host in installed:
+        try:
+            importlib.import_module(f"{host}.models")
+        except Exception as error:  # the hosts refuse an mmcv by assertion
+            faults.append(f"{host} cannot be imported ({error}).")
+        else:
+            importlib.import_module(f"{__name__}.{hosts[host]}")
+    cause = " ".join(faults) or "Neither mmdet nor mmseg is installed."
+    if len(faults) == len(installed):
+        raise ImportError(f"{cause} Run: arm-plugin doctor")
+    # What the configs name beside the backbones: hooks, and a loader for safetensors.
+    importlib.import_module("arm_plugin.training")
+    importlib.import_module(f"{__name__}.hooks")
+    if faults:
+        logging.getLogger("arm_plugin").warning("%s Run: arm-plugin doctor", cause)
+
+
+_register()

@@ -1,0 +1,36 @@
+"""Registers our backbones with mmseg."""
+
+from mmseg.models.backbones import resnet, swin
+from mmseg.registry import MODELS
+
+from arm_plugin.openmmlab.deit import DeiTARM
+from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
+from arm_plugin.openmmlab.swin import SwinARMBackbone, SwinARMBlock
+
+MODELS.register_module(module=DeiTARM)
+
+
+class SwinBlock(SwinARMBlock, swin.SwinBlock):
+    pass
+
+
+class BasicBlock(SampledBlock, resnet.BasicBlock):
+    pass
+
+
+class Bottleneck(SampledBlock, resnet.Bottleneck):
+    pass
+
+
+@MODELS.register_module()
+class SwinARM(SwinARMBackbone, swin.SwinTransformer):
+    """mmseg's Swin with ARM."""
+
+    block_class = SwinBlock
+
+
+@MODELS.register_module()
+class ResNetAPS(ResNetAPSBackbone, resnet.ResNet):
+    """mmseg's ResNet with APS."""
+
+    block_classes = (BasicBlock, Bottleneck)

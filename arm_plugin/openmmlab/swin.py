@@ -1,0 +1,68 @@
+"""ARM in the Swin of mmdet and of mmseg, which are two copies of one design."""
+
+import logging
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from mmengine.logging import print_log
+from mmengine.model import BaseModule
+from torch import Tensor, nn
+
+from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.models.attach import attach_arm
+from arm_plugin.models.building import extend, pop_options
+from arm_plugin.openmmlab.backbone import Backbone, run_block
+
+
+class SwinARMBlock(BaseModule):
+    """Every block becomes one, for its checkpointing. Only some get an `arm`."""
+
+    def forward(self, x: Tensor, hw_shape: tuple[int, int]) -> Tensor:
+        return run_block(self._forward, self.with_cp, x, hw_shape)
+
+    def _forward(self, x: Tensor, hw_shape: tuple[int, int]) -> Tensor:
+        attention = self.attn(self.norm1(x), hw_shape)  # (B, H·W, C)
+        if hasattr(self, "arm"):
+            shift = (self.attn.shift_size, self.attn.shift_size)
+            filtered = self.arm(attention.unflatten(1, hw_shape), shift)
+            attention = self.drop_path(filtered.flatten(1, 2))
+        x = x + attention
+        return self.ffn(self.norm2(x), identity=x)
+
+
+class SwinARMBackbone(Backbone):
+    """Takes the host's arguments and those of `ARMOptions`. ARM goes into the first stage."""
+
+    block_class: type[nn.Module]
+    family = "Swin"
+    may_be_missing = r"norm\d\.|absolute_pos_embed"
+    may_be_unused = r"norm\d?\."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = pop_options(ARMOptions, kwargs)
+        super().__init__(*args, **kwargs)
+        blocks: list[Any] = [
+            extend(block, self.block_class) for stage in self.stages for block in stage.blocks
+        ]
+        attach_arm(blocks, self.block_class, options, default_count=len(self.stages[0].blocks))
+        for block in blocks:
+            if hasattr(block, "arm"):  # the host drops the path inside its attention, before ARM
+                block.drop_path, block.attn.drop = block.attn.drop, nn.Identity()
+
+    def _resized(self, key: str, value: Tensor, own: Tensor) -> Tensor:
+        is_table = key.endswith("relative_position_bias_table")
+        if not is_table or len(value) == len(own) or math.isqrt(len(value)) ** 2 != len(value):
+            return value
+        table = value.T.unflatten(1, (math.isqrt(len(value)), -1))[None].to(own.dtype)
+        return F.interpolate(table, math.isqrt(len(own)), mode="bicubic")[0].flatten(1).T
+
+    def _report(self, closed: int, untrained: set[str]) -> None:
+        super()._report(closed, untrained)
+        frozen = self.stages[: max(self.frozen_stages, 0)]
+        if closed and any(hasattr(block, "arm") for stage in frozen for block in stage.blocks):
+            message = (
+                f"frozen_stages={self.frozen_stages} freezes an ARM that is closed, so it will "
+                "never act. Lower frozen_stages, or move it with arm_blocks."
+            )
+            print_log(message, "current", logging.WARNING)

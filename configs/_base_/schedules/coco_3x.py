@@ -1,0 +1,4 @@
+_base_ = "coco_1x.py"
+
+train_cfg = dict(max_epochs=36)
+_base_.param_scheduler[1].milestones = [27, 33]

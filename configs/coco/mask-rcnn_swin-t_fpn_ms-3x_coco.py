@@ -1,0 +1,5 @@
+_base_ = [
+    "../_base_/models/mask-rcnn.py",
+    "../_base_/datasets/coco.py",
+    "../_base_/schedules/coco_3x.py",
+]
