@@ -1,16 +1,16 @@
-"""The project's checks. `make test` runs them all; `make test ARGS="-s floors"` runs one."""
+"""The project's checks. `make test` runs them all; `make test ARGS="-s classic"` runs one."""
 
 import tarfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "floors"]
 nox.options.reuse_venv = "yes"
 nox.options.stop_on_first_error = True
 
-TEST_TOOLS = ["pytest", "hypothesis", "scipy", "tensorboard"]
-OUR_MODELS = "_arm or _aps or _cifar"
+TEST_TOOLS = ["pytest", "hypothesis", "scipy"]
+# The smallest of each kind. The others differ from these in their sizes alone.
+OUR_MODELS = "swin_t_arm or deit_t_arm or resnet18_aps or resnet50_aps or resnet20_cifar"
 
 
 @nox.session
@@ -24,7 +24,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Types, our tests and timm's, on the newest releases. With arguments, pytest alone."""
-    session.install("-e", ".[train]", *TEST_TOOLS, "pytest-timeout", "build", "mypy")
+    session.install("-e", ".[train]", *TEST_TOOLS, "tensorboard", "pytest-timeout", "build", "mypy")
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
@@ -34,19 +34,33 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(python="3.10", venv_backend="rattler")
-def floors(session: nox.Session) -> None:
-    """The oldest supported Python, torch and timm, beside upstream's mmengine."""
-    session.conda_install(
-        "pytorch=2.1.*=cpu*", "torchvision=0.16.*=cpu*", "numpy<2", channel="conda-forge"
-    )
-    training = [
-        "mmengine-lite==0.10.7",
-        "opencv-python-headless<4.11",
-        "matplotlib",
-        "scikit-learn",
-    ]
-    session.install("-e", ".", "timm==1.0.8", "numpy<2", "setuptools<80", *training, *TEST_TOOLS)
-    session.run("pytest", *(session.posargs or ["-m", "not slow"]))
+def classic(session: nox.Session) -> None:
+    """Upstream OpenMMLab, on the oldest supported Python, torch and timm."""
+    session.conda_install("mmcv=2.1.0=cpu*", "torchvision=0.16.*=cpu*", channel="conda-forge")
+    hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "ftfy", "regex"]
+    limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
+    tools = [*TEST_TOOLS, "tensorboard", "scikit-learn"]
+    session.install("-e", ".", "timm==1.0.8", *hosts, *limits, *tools)
+    _test_stack(session, "-m", "not slow")
+
+
+@nox.session(python="3.11", venv_backend="rattler")
+def current(session: nox.Session) -> None:
+    """The OneDL fork of OpenMMLab."""
+    session.conda_install("mmcv=2.2.0=cpu*", "torchvision=*=cpu*", channel="conda-forge")
+    # Each pair shares its files, and opencv-python needs a libGL that servers lack.
+    remove = ["python", "-m", "pip", "uninstall", "--yes"]
+    session.run_install(*remove, "mmengine-lite", "onedl-mmengine", silent=True)
+    hosts = ["onedl-mmengine", "onedl-mmdetection", "onedl-mmsegmentation"]
+    session.install("-e", ".", *hosts, *TEST_TOOLS)
+    session.run_install(*remove, "opencv-python", "opencv-python-headless", silent=True)
+    session.install("--no-deps", "opencv-python-headless")
+    _test_stack(session, "tests/openmmlab")
+
+
+def _test_stack(session: nox.Session, *selection: str) -> None:
+    session.run("arm-plugin", "doctor")
+    session.run("pytest", *(session.posargs or ["--durations=5", *selection]))
 
 
 def _run_timms_model_tests(session: nox.Session) -> None:

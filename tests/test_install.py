@@ -36,7 +36,7 @@ def install(requirement, source):
         PYTHONPATH="",
     )
     shutil.rmtree(source)
-    place = dict(cwd=source.parent, PYTHONPATH=str(site), OMP_NUM_THREADS="2")
+    place = dict(cwd=source.parent, PYTHONPATH=str(site))
     where = "from arm_plugin.catalog import CONFIG_ROOT; print(CONFIG_ROOT)"
     assert str(site) in run(sys.executable, "-c", where, **place)
     return lambda *arguments: run(site / "bin" / "arm-plugin", *arguments, **place)

@@ -32,6 +32,8 @@ def run_block(function: Callable[..., Any], with_cp: bool, *inputs: Any) -> Any:
 class Backbone(BaseModule):
     """Comes before a host's backbone among the bases of a class."""
 
+    init_cfg: Any
+    _is_init: bool
     family: str
     may_be_missing: str  # a pattern for the keys that ImageNet weights lack
     may_be_unused: str  # and one for those that only a classifier needs

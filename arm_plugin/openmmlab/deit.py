@@ -49,7 +49,7 @@ class DeiTARM(Backbone, VisionTransformer):
         """mmseg's own method, run on a shallow copy whose layers know this input's grid."""
         tokens, grid = self.patch_embed(inputs)
         view = copy.copy(self)
-        vars(view).update(
+        view.__dict__.update(
             patch_embed=lambda _: (tokens, grid),
             layers=[partial(layer, grid=grid) for layer in self.layers],
         )

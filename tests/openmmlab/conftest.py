@@ -14,6 +14,13 @@ else:
     collect_ignore_glob = ["test_*.py"]  # the classic and current sessions run them
 
 
+@pytest.fixture(autouse=True)
+def unformatted_configs(monkeypatch):
+    """mmengine formats the config five times in a run, which takes longer than a small run."""
+    for module in ("yapf.yapflib.yapf_api", "mmengine.config.config"):
+        monkeypatch.setattr(f"{module}.FormatCode", lambda text, **_: (text, False), raising=False)
+
+
 @pytest.fixture
 def logged(monkeypatch):
     """The lines that go to mmengine's log, as (level, text)."""
@@ -35,7 +42,7 @@ def roots(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense") / "my data é"
     if real := os.environ.get("ARM_PLUGIN_TEST_DATA"):
         copy_coco(Path(real, "coco"), folder / "coco", count=4)
-        shutil.copytree(Path(real, "ade/ADEChallengeData2016"), folder / "ade20k")
+        copy_ade(Path(real, "ade/ADEChallengeData2016"), folder / "ade20k")
     else:
         draw_data(folder)
     return {name: folder / name for name in ("coco", "ade20k")}
@@ -52,6 +59,15 @@ def copy_coco(source, target, count):
         write_annotations(target, split, content)
         for image in images:
             shutil.copy(source / split / image["file_name"], target / split)
+
+
+def copy_ade(source, target):
+    """At a quarter of their size, because 150 logits per pixel make evaluation slow."""
+    for file in source.glob("*/*/*"):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        image = Image.open(file)
+        image.resize((image.width // 4, image.height // 4), Image.NEAREST).save(copy)
 
 
 def write_annotations(root, split, content):

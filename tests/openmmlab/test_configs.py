@@ -34,6 +34,14 @@ def build(config, part="model", registry="MODELS"):
         return getattr(importlib.import_module(f"{host}.registry"), registry).build(config[part])
 
 
+def counts(key, value):
+    """Not configs that an object keeps as they were written, nor references back to itself."""
+    if key in ("assigner", "sampler"):
+        return not isinstance(value, dict)
+    ignored = ("cfg", "pretrained", "convert_weights", "debug", "context", "_sampler")
+    return key in ("train_cfg", "test_cfg", "bbox_sampler") or not key.endswith(ignored)
+
+
 def settings(thing):
     """All the plain values that a built object holds, whether given or defaults."""
     if isinstance(thing, torch.Tensor):
@@ -41,14 +49,7 @@ def settings(thing):
     if isinstance(thing, list | tuple):
         return [settings(item) for item in thing]
     if isinstance(thing, dict):
-        # Configs that an object keeps are as they were written. What it built from them counts.
-        kept = ("cfg", "pretrained", "convert_weights", "debug", "assigner", "sampler")
-        return {
-            key: settings(value)
-            for key, value in thing.items()
-            if key not in kept
-            and (not str(key).endswith("_cfg") or key in ("train_cfg", "test_cfg"))
-        }
+        return {key: settings(value) for key, value in thing.items() if counts(str(key), value)}
     if type(thing).__module__.startswith(("mm", "torch.nn")):
         return [type(thing).__name__, settings(vars(thing))]
     return thing if isinstance(thing, str | int | float | None) else type(thing).__name__
@@ -83,7 +84,7 @@ def test_a_baseline_is_the_upstream_recipe(name, theirs):
     assert ours.optim_wrapper.optimizer == theirs.optim_wrapper.optimizer
     assert ours.train_cfg == theirs.train_cfg
     for mine, other in zip(ours.param_scheduler, theirs.param_scheduler, strict=True):
-        assert mine.items() <= other.items()
+        assert mine.to_dict().items() <= other.to_dict().items()
     for split in ("train", "val", "test"):
         mine, other = (each[f"{split}_dataloader"] for each in (ours, theirs))
         for part in sections(other):

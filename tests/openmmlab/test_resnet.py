@@ -93,11 +93,11 @@ def test_without_registration_it_would_not(monkeypatch):
 @pytest.mark.parametrize("select", ["input", "output"])
 def test_at_phase_zero_it_equals_the_host(host, arguments, select, monkeypatch):
     dictate(monkeypatch, [torch.zeros(2, 2, dtype=torch.long)])
-    stock = trained(build(host, "ResNetAPS", stock=True, **arguments))
-    ours = build(host, "ResNetAPS", aps_select=select, **arguments)
+    stock = trained(build(host, "ResNetAPS", stock=True, **arguments)).double()
+    ours = build(host, "ResNetAPS", aps_select=select, **arguments).double()
     ours.load_state_dict(stock.state_dict())
-    x = torch.randn(2, 3, 75, 64)
-    assert_close(ours(x), stock(x), atol=1e-4, rtol=1e-4)
+    x = torch.randn(2, 3, 75, 64).double()
+    assert_close(ours(x), stock(x))
 
 
 def test_other_convolutions_take_a_phase_as_plain_ones_do(monkeypatch):

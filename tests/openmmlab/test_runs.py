@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 from mmengine.logging import MessageHub
+from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 from safetensors.torch import save_file
 
 from arm_plugin.catalog import find_config
 from arm_plugin.cli.main import main
 from arm_plugin.models.weights import read_weights
+from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.training.config import load_config
 from tests.openmmlab.small import build_timm, narrowed, pretrained
 from tests.training.commands import ROOT, figures, free_port, run
@@ -32,7 +34,7 @@ def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments, status=0):
-        for manager in (Visualizer, MessageHub):
+        for manager in (Visualizer, MessageHub, DefaultScope):
             for each in (manager, *manager.__subclasses__()):
                 each._instance_dict.clear()
         assert main(list(map(str, arguments))) == status
@@ -94,8 +96,15 @@ def test_train_resume_and_evaluate(name, roots, command, tmp_path):
         validated = re.findall(rf"{metric}: +([\d.]+)", resumed)[-1]
         assert found[metric] == pytest.approx(float(validated), abs=1e-3)
     if not detects:
-        multi_scale = figures(command("test", config, checkpoint, "--tta"))
-        assert multi_scale.keys() == found.keys() and multi_scale != found
+        sizes = set()
+
+        def record(module, inputs):
+            if isinstance(module, Backbone):
+                sizes.add(inputs[0].shape[2:])
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(record):
+            assert figures(command("test", config, checkpoint, "--tta")).keys() == found.keys()
+        assert {min(size) for size in sizes} == {32, 48, 64, 80, 96, 112}
 
 
 @pytest.mark.parametrize(("host", "name"), [("mmdet", MASK_RCNN), ("mmseg", UPERNET)])
