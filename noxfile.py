@@ -67,7 +67,9 @@ def _run_timms_model_tests(session: nox.Session) -> None:
     """timm's tests/test_models.py, from the installed release's source, on our models."""
     folder = Path(session.create_tmp()).resolve()
     script = "from importlib.metadata import version; print(version('timm'))"
-    version = str(session.run("python", "-c", script, silent=True)).strip()
+    version = str(session.run("python", "-c", script, silent=True) or "").strip()
+    if not version:  # under --install-only
+        return
     source = ["--no-deps", "--no-binary", "timm", "--dest", str(folder), f"timm=={version}"]
     session.run("pip", "download", *source, silent=True)
     with tarfile.open(folder / f"timm-{version}.tar.gz") as archive:
