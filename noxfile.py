@@ -24,7 +24,17 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Types, our tests and timm's, on the newest releases. With arguments, pytest alone."""
-    session.install("-e", ".[train]", *TEST_TOOLS, "tensorboard", "pytest-timeout", "build", "mypy")
+    session.install(
+        "-e",
+        ".[train,audit]",
+        *TEST_TOOLS,
+        "tensorboard",
+        "pytest-timeout",
+        "build",
+        "mypy",
+        "numba",
+    )
+    session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
@@ -39,7 +49,7 @@ def classic(session: nox.Session) -> None:
     session.conda_install("mmcv=2.1.0=cpu*", "torchvision=0.16.*=cpu*", channel="conda-forge")
     hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "ftfy", "regex"]
     limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
-    tools = [*TEST_TOOLS, "tensorboard", "scikit-learn"]
+    tools = [*TEST_TOOLS, "tensorboard", "scikit-learn", "scikit-image"]
     session.install("-e", ".", "timm==1.0.8", *hosts, *limits, *tools)
     _test_stack(session, "-m", "not slow")
 

@@ -1,6 +1,19 @@
 """Shift-stable vision models. Importing the package registers them with timm."""
 
+from typing import TYPE_CHECKING, Any
+
 from arm_plugin import models
+
+if TYPE_CHECKING:
+    from arm_plugin.auditing import audit as audit
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "models"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "audit":  # on first use, because it needs the audit extra
+        from arm_plugin.auditing import audit
+
+        return audit
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,11 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 import arm_plugin  # noqa: F401 (registers the models)
 
@@ -21,3 +23,18 @@ def real_data():
     if not os.environ.get("ARM_PLUGIN_TEST_DATA"):
         pytest.skip("ARM_PLUGIN_TEST_DATA does not name a folder of real images")
     return Path(os.environ["ARM_PLUGIN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Class folders whose colour is the label: 24 training images, and 9 for validation."""
+    root = tmp_path_factory.mktemp("data") / "my photos é"
+    random = np.random.default_rng(0)
+    for split, count in (("train", 8), ("val", 3)):
+        for label, name in enumerate(["red", "green", "blue"]):
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = random.integers(0, 128, (40, 48, 3), dtype=np.uint8)
+                pixels[..., label] += 100
+                Image.fromarray(pixels).save(root / split / name / f"{index}.png")
+    return root

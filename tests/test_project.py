@@ -16,6 +16,7 @@ ROWS = [
     ["models"],
     ["training"],
     ["openmmlab"],
+    ["auditing"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

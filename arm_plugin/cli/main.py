@@ -5,20 +5,24 @@ import sys
 from collections.abc import Sequence
 
 from arm_plugin import __version__
-from arm_plugin.cli import runs, utilities
+from arm_plugin.cli import audit, runs, utilities
 from arm_plugin.errors import CheckpointError, UsageError
 
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
+_OTHER_EXTRAS = {
+    **dict.fromkeys(["scipy", "skimage", "pycocotools", "tqdm", "jinja2"], "audit"),
+    "imagecorruptions": "corruptions",
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="arm-plugin", description="Train and evaluate shift-stable vision models."
+        prog="arm-plugin", description="Measure and cure the flicker of vision models."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    runs.add_commands(commands)
-    utilities.add_commands(commands)
+    for group in (audit, runs, utilities):
+        group.add_commands(commands)
     return parser
 
 
@@ -43,6 +47,9 @@ def _how_to_install(error: ModuleNotFoundError) -> str:
     package = (error.name or "").partition(".")[0]
     if package == "mmengine":
         return 'this command needs the train extra. Run: pip install "arm-plugin[train]"'
+    if package in _OTHER_EXTRAS:
+        extra = _OTHER_EXTRAS[package]
+        return f'this needs the {extra} extra. Run: pip install "arm-plugin[{extra}]"'
     if package in _TRAIN_EXTRA:
         # Not the whole extra: it would put a second mmengine beside the one that is there.
         return (

@@ -1,12 +1,29 @@
 """Image files as people keep them."""
 
+import math
 import os
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+SUFFIXES = tuple(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".png",
+        ".bmp",
+        ".webp",
+        ".avif",
+        ".heic",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".gif",
+    ]
+)
 
 
 class UnreadableImage(OSError):
@@ -27,13 +44,18 @@ def find_images(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def open_image(path: str | Path) -> Image.Image:
-    """An upright, 8-bit RGB image."""
+def open_image(path: str | Path, max_pixels: float = math.inf) -> Image.Image:
+    """An upright, 8-bit RGB image, on white where it is transparent."""
     try:
         with Image.open(path) as file:
+            if file.width * file.height > max_pixels:  # known from the header, before any decoding
+                raise ValueError(f"{file.width}×{file.height} is over {max_pixels:,} pixels")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode.endswith("A") or "transparency" in image.info:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
             return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnreadableImage(f"{path} cannot be read: {error}") from error

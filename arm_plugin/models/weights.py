@@ -1,5 +1,6 @@
 """Reads and writes weight files. Reading runs no code from the file."""
 
+import ast
 import json
 import pickle
 import re
@@ -80,6 +81,35 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
     if not weights:
         raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
     return weights
+
+
+def read_about(path: str | Path) -> dict[str, Any]:
+    """What a readable checkpoint from `arm-plugin train` says of its model. Empty for others."""
+    path = Path(path).expanduser()
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:
+            return json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+    meta = _read(path).get("meta")
+    if not isinstance(meta, Mapping) or "TimmClassifier" not in str(meta.get("cfg")):
+        return {}
+    lines = [line for line in ast.parse(meta["cfg"]).body if isinstance(line, ast.Assign)]
+    config = {ast.unparse(line.targets[0]): _literal(line.value) for line in lines}
+    about = {"model": config["model"]["backbone"], **meta.get("dataset_meta", {})}
+    if config.get("val_dataloader"):
+        about["transform"] = config["val_dataloader"]["dataset"]["transform"]
+    return about
+
+
+def _literal(node: ast.expr) -> Any:
+    """A value of the config that mmengine stores as Python source, read without running it."""
+    if isinstance(node, ast.Call):
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_literal(item) for item in node.elts]
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return None
 
 
 def _read(path: Path) -> Any:

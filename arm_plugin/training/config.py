@@ -1,5 +1,6 @@
 """Loads a config with a command line's changes, and prints one."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.utils import import_modules_from_strings
 
 from arm_plugin.catalog import find_config
 from arm_plugin.errors import UsageError
@@ -45,6 +47,19 @@ def _read(path: Path) -> Config:
     if variable and "data_root" in config and "$DATA_ROOT" in config.text:
         _move_data(config, variable)
     return config
+
+
+def import_modules(config: Config) -> None:
+    host = config.get("default_scope")
+    if host in ("mmdet", "mmseg"):
+        try:
+            importlib.import_module(f"{host}.models")
+        except Exception as error:  # the hosts refuse an mmcv by assertion
+            raise UsageError(
+                f"This config needs {host}, which cannot be imported ({error}). "
+                "Run: arm-plugin doctor"
+            ) from error
+    import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
 
 
 def _move_data(config: Config, root: str) -> None:

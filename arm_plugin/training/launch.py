@@ -1,6 +1,5 @@
 """Starts a training or test run as OpenMMLab's tools do, on GPUs or on CPUs."""
 
-import importlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,14 +11,13 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.model import BaseModule
 from mmengine.runner import Runner
-from mmengine.utils import import_modules_from_strings
 from timm.utils import unwrap_model
 
 from arm_plugin.errors import UsageError
 from arm_plugin.models.loading import load_exactly
 from arm_plugin.models.weights import read_weights
 from arm_plugin.training import dense
-from arm_plugin.training.config import sections
+from arm_plugin.training.config import import_modules, sections
 
 _SIGNS_OF_A_RUN = ("last_checkpoint", "epoch_*.pth", "iter_*.pth")
 
@@ -43,7 +41,7 @@ def train(
         config.auto_scale_lr.enable = True
     if resume is not None:
         _resume(config, resume)
-    _import_modules(config)
+    import_modules(config)
     dense.check_classes(config, "train")
     with _runner(config, launcher) as runner:
         dense.check_batch(runner)
@@ -77,7 +75,7 @@ def test(
         config.model.backbone.pop(start, None)
     if amp:
         config.test_cfg.fp16 = True
-    _import_modules(config)
+    import_modules(config)
     dense.check_classes(config, "test")
     if tta:
         dense.add_tta(config)
@@ -110,19 +108,6 @@ def _resume(config: Config, checkpoint: str) -> None:
     elif any(any(Path(config.work_dir).glob(name)) for name in _SIGNS_OF_A_RUN):
         config.resume, config.load_from = True, None
     # With nothing saved yet the run starts as configured, from its `load_from` if it has one.
-
-
-def _import_modules(config: Config) -> None:
-    host = config.get("default_scope")
-    if host in ("mmdet", "mmseg"):
-        try:
-            importlib.import_module(f"{host}.models")
-        except Exception as error:  # the hosts refuse an mmcv by assertion
-            raise UsageError(
-                f"This config needs {host}, which cannot be imported ({error}). "
-                "Run: arm-plugin doctor"
-            ) from error
-    import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
 
 
 @contextmanager

@@ -1,0 +1,140 @@
+"""Top-1 error under ImageNet-C's corruptions, from its folders or generated."""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.measures import top_class
+from arm_plugin.auditing.settings import Settings
+from arm_plugin.data.collection import Sample, in_folder, readable, subset
+from arm_plugin.data.scene import Framing, Scene, Shift
+from arm_plugin.errors import UsageError
+from arm_plugin.metrics.corruption import ALEXNET, EXTRA, mean_corruption_error
+from arm_plugin.metrics.intervals import estimate
+
+_SEVERITIES = range(1, 6)
+_FULL_SIZE = 50_000
+
+
+class Corruptions:
+    """Made before the long part of an audit, so that a wrong folder is refused at once."""
+
+    def __init__(
+        self, settings: Settings, samples: list[Sample], models: list[Examination]
+    ) -> None:
+        self.settings, self.models = settings, models
+        self.generated = settings.corruptions is True
+        if not models[0].classifies:
+            raise UsageError("Corruption errors are defined for classifiers only.")
+        if self.generated:
+            import imagecorruptions
+
+            self.corrupt = imagecorruptions.corrupt
+            if any(min(model.framing.size or (32,)) < 32 for model in models):
+                raise UsageError("Generated corruptions need inputs of 32 pixels or more.")
+        else:
+            self.folders = _find_corruptions(Path(str(settings.corruptions)).expanduser())
+            samples = in_folder(next(iter(self.folders.values())) / "1")
+        self.samples = [
+            sample
+            for sample in subset(samples, settings.limit, settings.seed)
+            if all(model.names.label(sample.folders) is not None for model in models)
+        ]
+        if not self.samples:
+            raise UsageError(
+                "Corruption errors need images in folders named for the model's classes."
+            )
+
+    def measure(self, skipped: dict[str, str]) -> list[dict[str, Any]]:
+        """One result for each model. Unreadable files are added to `skipped`."""
+        tallies: list[dict[str, list[tuple[int, int]]]] = [defaultdict(list) for _ in self.models]
+        hidden = None if self.settings.progress else True
+        bar = tqdm(self.samples, "Corruptions", unit="image", delay=1, leave=False, disable=hidden)
+        for index, sample in enumerate(bar):
+            views_by_framing: dict[Framing, dict[str, list[Tensor]]] = {}
+            for model, own in zip(self.models, tallies, strict=True):
+                if model.framing not in views_by_framing:
+                    views_by_framing[model.framing] = self._views(sample, index, model, skipped)
+                sets = views_by_framing[model.framing]
+                answers = iter(model.subject.predict([v for views in sets.values() for v in views]))
+                label = model.names.label(sample.folders)
+                for name, views in sets.items():
+                    wrong = sum(int(top_class(next(answers))) != label for _ in views)
+                    own[name].append((wrong, len(views)))
+        return [self._summary(own) for own in tallies]
+
+    def _views(
+        self, sample: Sample, index: int, model: Examination, skipped: dict[str, str]
+    ) -> dict[str, list[Tensor]]:
+        if not self.generated:
+            # These files are cut already. Only a model of another input size resizes them.
+            framing = dataclasses.replace(model.framing, crop_pct=1.0)
+            sets = {}
+            for name, root in self.folders.items():
+                paths = [str(root / str(severity) / sample.name) for severity in _SEVERITIES]
+                pictures = readable([Sample(path, path) for path in paths], skipped)
+                sets[name] = [Scene(picture, framing, 0).view(Shift()) for _, picture in pictures]
+            return sets
+        for _, picture in readable([sample], skipped):
+            pixels = (
+                (model.scene(picture).view(Shift()).permute(1, 2, 0) * 255).round().byte().numpy()
+            )
+            return {
+                name: [self._generate(pixels, name, severity, index) for severity in _SEVERITIES]
+                for name in ALEXNET
+            }
+        return {}
+
+    def _generate(self, pixels: np.ndarray, name: str, severity: int, index: int) -> Tensor:
+        seed = int(np.random.default_rng([self.settings.seed, index, severity]).integers(2**31))
+        own_generator = {"seed": seed} if name in ("impulse_noise", "glass_blur") else {}
+        state = np.random.get_state()  # the library draws the rest from the global stream
+        np.random.seed(seed)
+        try:
+            corrupted = self.corrupt(pixels, severity, name, **own_generator)
+        finally:
+            np.random.set_state(state)
+        return torch.tensor(corrupted).permute(2, 0, 1) / 255
+
+    def _summary(self, tallies: dict[str, list[tuple[int, int]]]) -> dict[str, Any]:
+        errors = {name: estimate(np.array(pairs, float), True) for name, pairs in tallies.items()}
+        values = {name: figure["value"] or 0.0 for name, figure in errors.items() if figure}
+        mce = mean_corruption_error(values)
+        notes = []
+        if self.generated:
+            notes.append("The corruptions were generated: not comparable with published mCE.")
+        elif len(self.samples) < _FULL_SIZE:
+            notes.append(f"These are {len(self.samples):,} of ImageNet-C's {_FULL_SIZE:,} images.")
+        if mce is None:
+            notes.append(f"mCE also needs {', '.join(n for n in ALEXNET if n not in values)}.")
+        return {
+            "source": "generated" if self.generated else "folder",
+            "comparable": not self.generated,
+            "images": len(self.samples),
+            "error": errors,
+            "ce": {n: round(100 * values[n] / ALEXNET[n], 4) for n in ALEXNET if n in values},
+            "mce": None if mce is None else round(mce, 4),
+            "note": " ".join(notes),
+        }
+
+
+def _find_corruptions(root: Path) -> dict[str, Path]:
+    folders = {
+        folder.name: folder for folder in [*root.glob("*/*"), *root.glob("*")] if folder.is_dir()
+    }
+    found = {name: folders[name] for name in (*ALEXNET, *EXTRA) if name in folders}
+    if not found:
+        raise UsageError(f"{root} is no ImageNet-C folder: it needs <corruption>/<1..5>/<class>/.")
+    for folder in found.values():
+        if lacking := [str(level) for level in _SEVERITIES if not (folder / str(level)).is_dir()]:
+            raise UsageError(
+                f"{folder} lacks severity {', '.join(lacking)}. An error needs all five."
+            )
+    return found

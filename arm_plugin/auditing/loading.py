@@ -1,0 +1,172 @@
+"""Turns a user's way of naming a model into a `Subject`."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
+from torch import nn
+
+from arm_plugin.auditing.settings import Settings
+from arm_plugin.auditing.subject import Subject
+from arm_plugin.catalog import config_names
+from arm_plugin.data.scene import Framing
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.models import layouts
+from arm_plugin.models.loading import load_exactly
+from arm_plugin.models.weights import read_about, read_weights
+
+CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
+
+
+def is_config(name: str) -> bool:
+    folders = {f"{each.partition('/')[0]}/" for each in config_names()}
+    is_named = name.removeprefix("configs/").startswith(tuple(folders))
+    return name.endswith(".py") or (is_named and not name.endswith(CHECKPOINT_SUFFIXES))
+
+
+def load_subjects(models: Any, settings: Settings) -> list[Subject]:
+    if isinstance(models, Mapping):
+        named = list(models.items())
+    else:
+        named = [(None, model) for model in (models if isinstance(models, list) else [models])]
+    if not named:
+        raise UsageError("There is no model to audit.")
+    subjects: list[Subject] = []
+    for name, model in named:
+        with torch.random.fork_rng(devices=[]):  # a model without weights is then repeatable
+            torch.default_generator.manual_seed(settings.seed)
+            subject = _load(model, settings)
+        subject.name = str(name or subject.name)
+        if any(other.name == subject.name for other in subjects):
+            subject.name += f" ({len(subjects) + 1})"
+        subject.classes = settings.classes or subject.classes
+        if subject.weights == "unknown" and subject.looks_untrained():
+            subject.weights = "untrained"
+        # A plain function cannot be moved, so it gets a GPU's tensors only on request.
+        uses_gpu = isinstance(subject.model, nn.Module) and torch.cuda.is_available()
+        subject.device = str(settings.device or ("cuda" if uses_gpu else "cpu"))
+        subjects.append(subject)
+    return subjects
+
+
+def _load(model: Any, settings: Settings) -> Subject:
+    if isinstance(model, tuple) and len(model) == 2 and is_config(str(model[0])):
+        return _from_config(str(model[0]), str(model[1]), settings)
+    if isinstance(model, str | Path):
+        name = str(model)
+        if is_config(name):
+            return _from_config(name, None, settings)
+        if name.endswith(CHECKPOINT_SUFFIXES):
+            return _from_checkpoint(name, settings)
+        return _from_timm_name(name, settings)
+    if timm_config := getattr(model, "pretrained_cfg", None):
+        return _timm_subject(timm_config["architecture"], model, {}, settings)
+    if not callable(model):
+        raise UsageError(
+            f"{model!r} is no model. Give a timm name, a checkpoint, a (config, checkpoint) tuple "
+            "or a callable, and a list or a dict for several."
+        )
+    return Subject(getattr(model, "__name__", type(model).__name__), model)
+
+
+def _from_timm_name(name: str, settings: Settings) -> Subject:
+    if ":" not in name and not timm.is_model(name):
+        close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise UsageError(f"{name} is no timm model, checkpoint or config.{hint}")
+    try:
+        known = None if ":" in name else timm.get_pretrained_cfg(name)
+        trained = settings.pretrained and (":" in name or bool(known and known.has_weights))
+        model = timm.create_model(name, pretrained=trained)
+    except Exception as error:  # each release of the hub's client has error types of its own
+        raise CheckpointError(
+            f"Cannot load {name} ({str(error).strip().splitlines()[0]}). "
+            "To audit it with random weights, add --untrained."
+        ) from error
+    subject = _timm_subject(name, _laid_out(model), {}, settings)
+    subject.weights = "trained" if trained else "untrained"
+    if trained and "without ARM or APS" in (origin := model.pretrained_cfg.get("description", "")):
+        subject.notes.append(origin)
+    return subject
+
+
+def _from_checkpoint(path: str, settings: Settings) -> Subject:
+    weights, about = read_weights(path), read_about(path)
+    if "model" not in about:
+        raise UsageError(
+            f"{path} does not say which model it is for: it is no classifier from arm-plugin "
+            f"train. Name its config first: arm-plugin audit CONFIG {path}"
+        )
+    return _trained_classifier(path, about, weights, settings)
+
+
+def _from_config(name: str, checkpoint: str | None, settings: Settings) -> Subject:
+    from arm_plugin.training.config import import_modules, load_config
+
+    config = load_config(name, [])
+    title = name if checkpoint is None else f"{name} ({checkpoint})"
+    if config.get("default_scope") not in ("mmdet", "mmseg"):
+        if config.get("model", {}).get("type") != "TimmClassifier":
+            raise UsageError(f"{name} is a config of neither arm-plugin, mmdet nor mmseg.")
+        about = dict(
+            model=config.model.backbone, transform=config.test_dataloader.dataset.transform
+        )
+        if checkpoint is None:
+            return _trained_classifier(title, about, None, settings)
+        weights = read_weights(checkpoint)
+        return _trained_classifier(title, read_about(checkpoint) | about, weights, settings)
+
+    import_modules(config)
+    from arm_plugin.openmmlab.predictor import Predictor
+
+    model = Predictor(config, checkpoint)
+    subject = Subject(title, model, classes=model.classes)
+    subject.weights = "untrained" if checkpoint is None else "trained"
+    if model.limits and settings.size is None:
+        subject.framing = Framing(limits=model.limits, interpolation="bilinear")
+    return subject
+
+
+def _trained_classifier(
+    name: str, about: dict[str, Any], weights: dict[str, Any] | None, settings: Settings
+) -> Subject:
+    # A file must not be able to send timm to a hub or to another file.
+    sources = ("pretrained", "checkpoint_path", "cache_dir")
+    arguments = {key: value for key, value in about["model"].items() if not key.startswith(sources)}
+    if ":" in arguments["model_name"]:
+        raise UsageError(f"{name} is for {arguments['model_name']}. Load it in Python instead.")
+    model = timm.create_model(**arguments)
+    if weights is not None:
+        load_exactly(model, layouts.under("backbone.", weights) or weights, name)
+    # What `create_transform` assumes where the training config is silent.
+    usual = dict(crop_pct=0.875, crop_mode="center", interpolation="bilinear")
+    usual |= dict(mean=timm.data.IMAGENET_DEFAULT_MEAN, std=timm.data.IMAGENET_DEFAULT_STD)
+    transform = usual | about["transform"] if "transform" in about else {}
+    subject = _timm_subject(name, _laid_out(model), transform, settings)
+    subject.classes = about.get("classes") or subject.classes
+    subject.weights = "untrained" if weights is None else "trained"
+    return subject
+
+
+def _laid_out(model: Any) -> nn.Module:
+    return model.to(memory_format=torch.channels_last)
+
+
+def _timm_subject(name: str, model: Any, transform: dict[str, Any], settings: Settings) -> Subject:
+    config = resolve_data_config(model=model) | transform
+    size = settings.size or config["input_size"]
+    framing = Framing(
+        size=(size, size) if isinstance(size, int) else (size[-2], size[-1]),
+        crop_pct=config["crop_pct"],
+        squash=config["crop_mode"] == "squash",
+        interpolation=config["interpolation"],
+    )
+    subset = infer_imagenet_subset(model)
+    classes = model.pretrained_cfg.get("label_names") or (
+        subset and ImageNetInfo(subset).label_names()
+    )
+    return Subject(name, model, framing, (config["mean"], config["std"]), classes or None)

@@ -1,0 +1,79 @@
+"""The result of an audit, and its three forms."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from arm_plugin.auditing import wording
+from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.page import render_page
+from arm_plugin.data.collection import Sample
+from arm_plugin.data.scene import KINDS
+from arm_plugin.files import write_whole
+
+_NAMED_IN_TABLE = 10
+
+
+class Report:
+    """`print` it for the table. `models` holds the figures, as the JSON report does."""
+
+    def __init__(
+        self, data: dict[str, Any], examined: list[Examination], samples: list[Sample]
+    ) -> None:
+        self._data, self._examined, self._samples = data, examined, samples
+
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        return self._data["models"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._data)
+
+    def save_json(self, path: str | Path) -> None:
+        write_whole(path, json.dumps(self._data, indent=2, allow_nan=False).encode() + b"\n")
+
+    def save_html(self, path: str | Path) -> None:
+        """Runs the models again, on their worst images."""
+        page = render_page(self._data, self._examined, self._samples)
+        write_whole(path, page.encode(errors="replace"))
+
+    def below(self, floor: float | Mapping[str, float]) -> list[str]:
+        """A sentence for each consistency under `floor`, which may differ by kind of shift."""
+        floors = floor if isinstance(floor, Mapping) else dict.fromkeys(KINDS, floor)
+        failures = []
+        for model in self.models:
+            for kind, least in floors.items():
+                figure = model["consistency"][kind]
+                if figure is None or figure["value"] < least:
+                    found = f"is {figure['value']:g}, below {least:g}" if figure else "is undefined"
+                    failures.append(f"{model['name']}: {kind} consistency {found}.")
+        return failures
+
+    def __str__(self) -> str:
+        data, images = self._data, self._data["images"]
+        table = [["", *wording.columns(data)]]
+        for title, cells in wording.rows(data):
+            table.append(
+                [title, *(f"{value:>8}" + f" ({ends})" * bool(ends) for value, ends in cells)]
+            )
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            f"{images['count']:,} images from {images['source']}. 95% intervals in brackets.",
+            "",
+        ]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        for name, sentences in wording.findings(data):
+            lines += ["", name, *(f"  {sentence}" for sentence in sentences)]
+        if skipped := images["skipped"]:
+            lines += ["", f"Skipped {len(skipped):,}:"]
+            lines += [f"  {each['reason']}" for each in skipped[:_NAMED_IN_TABLE]]
+            lines += ["  The JSON report names the rest."] * (len(skipped) > _NAMED_IN_TABLE)
+        lines += ["", *data["notes"]]
+        # A file's name must not reach the terminal as a control sequence.
+        return "\n".join(
+            "".join(c if c.isprintable() else "?" for c in line) for line in lines
+        ).rstrip()
+
+    __repr__ = __str__

@@ -1,0 +1,101 @@
+"""The audit itself."""
+
+import dataclasses
+import importlib
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from arm_plugin.auditing.corruptions import Corruptions
+from arm_plugin.auditing.examination import Case, Examination
+from arm_plugin.auditing.loading import load_subjects
+from arm_plugin.auditing.report import Report
+from arm_plugin.auditing.settings import Settings
+from arm_plugin.auditing.summary import summarise
+from arm_plugin.data.collection import Sample, collect, readable, subset
+from arm_plugin.data.scene import Framing, Picture, Scene
+from arm_plugin.errors import UsageError
+
+
+def audit(model: Any, images: Any = None, **options: Any) -> Report:
+    """Measure how much a model's answers change when its input moves.
+
+    Args:
+        model: A timm name or model, a checkpoint from `arm-plugin train`, a (config, checkpoint)
+            tuple, or a callable on (B, 3, H, W) RGB from 0 to 1. A list, or a dict by name, holds
+            several, which are compared with the first.
+        images: A file, a folder, a tensor, or a list of paths, PIL images or tensors.
+        options: The fields of `Settings`.
+    """
+    start = time.perf_counter()
+    settings = Settings(**options)
+    collection = collect(images)
+    skipped: dict[str, str] = {}
+    chosen = subset(collection.samples, settings.limit, settings.seed)
+    _, first = next(readable(chosen, skipped), (None, None))
+    if first is None:
+        raise UsageError(f"No image can be used, of {len(chosen)}. {next(iter(skipped.values()))}")
+
+    with ExitStack() as stack:
+        subjects = load_subjects(model, settings)
+        for subject in subjects:
+            stack.enter_context(subject.running())
+        models = [Examination(subject, collection, first, settings) for subject in subjects]
+        if len({subject.task for subject in subjects}) > 1:
+            tasks = ", ".join(f"{subject.name} does {subject.task}" for subject in subjects)
+            raise UsageError(f"Models side by side need one task: {tasks}.")
+        side = min(min(Scene(first, each.framing, 0).window) for each in models)
+        # The first picture's size must not set the shifts for all of them.
+        settings = settings.for_input(224 if models[0].framing.limits else side)
+        for each in models:
+            each.settings = settings
+        if any(each.categories for each in models):
+            importlib.import_module("pycocotools")  # its absence must not cost a whole run
+        corruptions = (
+            Corruptions(settings, collection.samples, models) if settings.corruptions else None
+        )
+
+        hidden = None if settings.progress else True  # None hides it outside a terminal
+        bar = tqdm(chosen, "Auditing", unit="image", delay=1, leave=False, disable=hidden)
+        samples = _examine(models, readable(bar, skipped))
+        errors = corruptions.measure(skipped) if corruptions else None
+    data = summarise(models, collection, len(samples), skipped, errors)
+    data["settings"] = _recorded(settings)
+    forward = sum(subject.forward_seconds for subject in subjects)
+    data["seconds"] = {"total": round(time.perf_counter() - start, 3), "forward": round(forward, 3)}
+    return Report(data, models, samples)
+
+
+def _examine(models: list[Examination], pictures: Iterator[tuple[Sample, Picture]]) -> list[Sample]:
+    """Returns the samples that were read. An unreadable one changes no other's views."""
+    samples: list[Sample] = []
+    # Models that want the same framing get the very same tensors.
+    waiting: dict[Framing, list[Case]] = {model.framing: [] for model in models}
+    batch_size = max(model.subject.batch_size for model in models)
+    for entry in itertools.chain(pictures, [None]):
+        if entry is not None:
+            for model in {model.framing: model for model in models}.values():
+                waiting[model.framing].append(model.prepare(*entry, len(samples)))
+            samples.append(entry[0])
+        if (
+            entry is None
+            or sum(len(case.views) for case in waiting[models[0].framing]) >= batch_size
+        ):
+            for model in models:
+                model.examine(waiting[model.framing])
+            waiting = {framing: [] for framing in waiting}
+    return samples
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    values = dataclasses.asdict(settings)
+    del values["progress"]
+    if not isinstance(settings.corruptions, bool):
+        values["corruptions"] = str(settings.corruptions)
+    values["classes"] = settings.classes and list(settings.classes)
+    values["device"] = settings.device and str(settings.device)
+    return values

@@ -1,0 +1,98 @@
+"""The figures of an audit, as the data of its JSON report."""
+
+import dataclasses
+import math
+import platform
+from typing import Any
+
+import numpy as np
+import PIL
+import timm
+import torch
+
+from arm_plugin import __version__
+from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.layers import losing_layers
+from arm_plugin.auditing.measures import is_share
+from arm_plugin.data.collection import Collection
+from arm_plugin.metrics.intervals import difference, estimate
+
+FORMAT = 1
+ENOUGH_IMAGES = 100
+
+
+def summarise(
+    models: list[Examination],
+    collection: Collection,
+    count: int,
+    skipped: dict[str, str],
+    corruptions: list[dict[str, Any]] | None,
+) -> dict[str, Any]:
+    entries = [_model_entry(model, collection) for model in models]
+    for entry, errors in zip(entries, corruptions or [], strict=False):
+        entry["corruptions"] = errors
+    notes = []
+    if count < ENOUGH_IMAGES:
+        notes.append(
+            f"A sample of {count} is too small to conclude from. Use {ENOUGH_IMAGES} or more."
+        )
+    return {
+        "format": FORMAT,
+        "task": models[0].subject.task,
+        "images": {
+            "source": collection.description,
+            "count": count,
+            "skipped": [{"name": name, "reason": reason} for name, reason in skipped.items()],
+        },
+        "models": entries,
+        "differences": [_difference_entry(model, models[0]) for model in models[1:]],
+        "notes": notes,
+        "versions": {
+            "arm_plugin": __version__,
+            "python": platform.python_version(),
+            **{module.__name__: str(module.__version__) for module in (torch, timm, np, PIL)},
+        },
+    }
+
+
+def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
+    subject = model.subject
+    figures = {name: estimate(model.tallies(name), is_share(name)) for name in model.measure_names}
+    notes = list(subject.notes)
+    if subject.weights == "untrained":
+        notes.insert(0, "It has no trained weights, so its figures describe a random network.")
+    if figures["consistency/crop"] is None:
+        notes.append(f"It made no detection with a score of {model.settings.confident} or more.")
+    entry = {"name": subject.name, "weights": subject.weights, "accuracy": None, **_nested(figures)}
+    means = {name: float(np.mean(values)) for name, values in model.deltas.items()}
+    if deltas := {name: round(mean, 6) for name, mean in means.items() if math.isfinite(mean)}:
+        entry["delta"] = [{"layer": name, "value": value} for name, value in deltas.items()]
+        entry["losing_layers"] = losing_layers(deltas)
+    if model.categories and collection.coco:
+        from arm_plugin.metrics.delta_ap import delta_ap
+
+        entry["delta_ap"] = delta_ap(collection.coco, model.results)
+    framing = dataclasses.asdict(model.framing)
+    framing = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in framing.items()
+    }
+    return {**entry, "framing": framing, "device": subject.device, "notes": notes}
+
+
+def _difference_entry(model: Examination, baseline: Examination) -> dict[str, Any]:
+    figures = {
+        name: difference(model.tallies(name), baseline.tallies(name), is_share(name))
+        for name in model.measure_names
+    }
+    return {"name": model.subject.name, "baseline": baseline.subject.name, **_nested(figures)}
+
+
+def _nested(figures: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, figure in figures.items():
+        *parents, leaf = name.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[leaf] = figure
+    return tree

@@ -1,0 +1,128 @@
+"""A report's data in words and table cells, for the terminal and for the page alike."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from arm_plugin.auditing.measures import ERASED_SHARES
+
+_SHIFTS = {"circular": "circular", "crop": "crop", "subpixel": "sub-pixel"}
+_UNITS = {
+    "classification": "labels",
+    "detection": "confident boxes",
+    "segmentation": "pixel labels",
+}
+
+
+class Row(NamedTuple):
+    title: str
+    cells: list[
+        tuple[str, str]
+    ]  # a value and its interval, for each model and then each difference
+
+
+def _measures() -> Iterator[tuple[str, str, str]]:
+    """The path in the data, the title and the unit of every row."""
+
+    def by_shift(name: str, title: str, unit: str = "%") -> list[tuple[str, str, str]]:
+        return [(f"{name}/{kind}", f"{title}, {word}", unit) for kind, word in _SHIFTS.items()]
+
+    yield "accuracy", "Accuracy", "%"
+    yield from by_shift("consistency", "Consistency")
+    yield from by_shift("worst_shift_accuracy", "Worst-shift accuracy")
+    yield from by_shift("probability_spread", "Probability spread", "")
+    yield from by_shift("box_jitter", "Box jitter", " px")
+    yield from by_shift("score_spread", "Score spread", "")
+    erased = [(f"erased/{share}", f"Erased {share:.0%} of the side") for share in ERASED_SHARES]
+    for name, title in [("flipped", "Upside down"), *erased]:
+        yield f"{name}/accuracy", f"{title}: accuracy", "%"
+        yield from by_shift(f"{name}/consistency", f"{title}: consistency")
+
+
+def look_up(entry: Any, path: str) -> Any:
+    for key in path.split("/"):
+        entry = entry.get(key) if entry else None
+    return entry
+
+
+def _cell(figure: dict[str, Any] | None, unit: str, sign: str = "") -> tuple[str, str]:
+    if figure is None:
+        return "–", ""
+    scale, digits = {"%": (100, 1), " px": (1, 2), "": (1, 3)}[unit]
+    value = f"{scale * figure['value']:{sign}.{digits}f}{'' if sign and unit == '%' else unit}"
+    if figure.get("low") is None:
+        return value, ""
+    return value, " to ".join(f"{scale * figure[end]:{sign}.{digits}f}" for end in ("low", "high"))
+
+
+def columns(data: dict[str, Any]) -> list[str]:
+    names = [
+        model["name"] + " (untrained)" * (model["weights"] == "untrained")
+        for model in data["models"]
+    ]
+    return names + [f"Model {index} − model 1" for index in range(2, len(names) + 1)]
+
+
+def rows(data: dict[str, Any]) -> list[Row]:
+    models, differences = data["models"], data["differences"]
+    table = []
+
+    def add(title: str, path: str, unit: str, plain: bool = False) -> None:
+        figures = [look_up(model, path) for model in models]
+        if plain:
+            figures = [None if value is None else {"value": value} for value in figures]
+        if any(figures) or path.startswith("consistency"):
+            changes = [look_up(difference, path) for difference in differences]
+            cells = [_cell(figure, unit) for figure in figures]
+            table.append(Row(title, cells + [_cell(change, unit, "+") for change in changes]))
+
+    for path, title, unit in _measures():
+        add(title, path, unit)
+    for key, title in dict(
+        ap="AP", best="AP, best offsets", worst="AP, worst offsets", value="ΔAP"
+    ).items():
+        add(title, f"delta_ap/{key}", "%", plain=True)
+    for name in look_up(models[0], "corruptions/error") or ():
+        add(f"Error, {name.replace('_', ' ')}", f"corruptions/error/{name}", "%")
+    if any(scores := [look_up(model, "corruptions/mce") for model in models]) or 0 in scores:
+        cells = [("–" if score is None else f"{score:.1f}", "") for score in scores]
+        table.append(Row("mCE", cells + [("–", "")] * len(differences)))
+    return table
+
+
+def verdict(model: dict[str, Any], data: dict[str, Any]) -> str:
+    """Real shifts come first, because circular ones flatter APS."""
+    if any(model["consistency"][kind] is None for kind in _SHIFTS):
+        return "Too few confident detections to compare."
+    crop, subpixel, circular = (
+        _share(1 - model["consistency"][kind]["value"]) for kind in ("crop", "subpixel", "circular")
+    )
+    return (
+        f"A crop up to {data['settings']['crop_shift']} px away changes {crop} of its "
+        f"{_UNITS[data['task']]}, a sub-pixel shift {subpixel}, and a circular shift {circular}."
+    )
+
+
+def _share(value: float) -> str:
+    return "none" if value == 0 else "under 0.1%" if value < 0.001 else f"{value:.1%}"
+
+
+def comparison(difference: dict[str, Any]) -> str:
+    groups: dict[str, list[str]] = {}
+    for kind, word in _SHIFTS.items():
+        if figure := difference["consistency"][kind]:
+            clear = "steadier" if figure["low"] > 0 else "less steady" if figure["high"] < 0 else ""
+            groups.setdefault(clear or "not measurably different", []).append(word)
+    parts = [f"{outcome} under {' and '.join(kinds)} shifts" for outcome, kinds in groups.items()]
+    return f"Against {difference['baseline']}: {'; '.join(parts)}." if parts else ""
+
+
+def findings(data: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    """For each model, its name and its sentences, the verdict first."""
+    found = []
+    for model, difference in zip(data["models"], [None, *data["differences"]], strict=True):
+        lines = [verdict(model, data), comparison(difference) if difference else ""]
+        if model.get("losing_layers"):
+            lines.append(f"Stability is lost most at {', '.join(model['losing_layers'])}.")
+        lines += [*model["notes"], look_up(model, "corruptions/note")]
+        found.append((model["name"], [line for line in lines if line]))
+    return found

@@ -1,0 +1,110 @@
+"""`arm-plugin audit`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from arm_plugin.data.scene import KINDS
+from arm_plugin.errors import UsageError
+
+BELOW_FLOOR = 3
+_NUMBERS = {
+    "limit": "audit a random choice of N images",
+    "seed": "for the shifts and that choice (default: 0)",
+    "shifts": "of each kind, for each image (default: 2)",
+    "circular_shift": "the largest, in pixels (default: 32 at 224 px, 3 at 32 px)",
+    "crop_shift": "the largest, in pixels (default: 4 at 224 px, 3 at 32 px)",
+    "delta_images": "measure δ by layer on the first N images; 0 turns it off (default: 16)",
+    "ap_offset": "ΔAP's largest offset; 0 turns it off (default: 1)",
+    "size": "the input's side, or a dense model's short side (default: the model's own)",
+    "batch_size": "views in one forward pass",
+}
+
+
+def add_commands(commands: Any) -> None:
+    command = commands.add_parser("audit", help="measure how much models flicker under shifts")
+    add = command.add_argument
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="a timm name, a checkpoint from `train`, or a config and then its checkpoint",
+    )
+    add("--images", metavar="PATH", help="a file, a folder, class folders, COCO or ADE20K")
+    add("--json", metavar="FILE", help="write all figures and settings")
+    add("--html", metavar="FILE", help="write one self-contained page")
+    add(
+        "--fail-below",
+        action="append",
+        default=[],
+        type=_floors,
+        metavar="[KIND=]SHARE",
+        help=f"exit with {BELOW_FLOOR} if a consistency is lower, such as 0.95 or crop=0.95",
+    )
+    add(
+        "--corruptions",
+        nargs="?",
+        const=True,
+        metavar="DIR",
+        help="errors and mCE on an ImageNet-C folder; without one, on generated corruptions",
+    )
+    for name, text in _NUMBERS.items():
+        add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
+    add("--confident", type=float, metavar="SCORE", help="a box counts from here (default: 0.5)")
+    add("--classes", metavar="FILE", help="the model's class names, one on each line")
+    add("--no-ood", dest="ood", action="store_false", help="skip the flipped and erased sets")
+    add(
+        "--untrained", dest="pretrained", action="store_false", help="random weights for timm names"
+    )
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    command.set_defaults(run=_audit)
+
+
+def _floors(text: str) -> dict[str, float]:
+    kind, _, number = text.rpartition("=")
+    if kind not in ("", *KINDS) or not 0 <= float(number) <= 1:
+        raise argparse.ArgumentTypeError(
+            f"{text} must be a share from 0 to 1, alone or after one of {'=, '.join(KINDS)}="
+        )
+    return dict.fromkeys([kind] if kind else KINDS, float(number))
+
+
+def _audit(args: argparse.Namespace) -> int:
+    from arm_plugin.auditing import audit
+    from arm_plugin.auditing.loading import CHECKPOINT_SUFFIXES, is_config
+
+    models: list[Any] = []
+    for word in args.models:
+        after_config = models and isinstance(models[-1], str) and is_config(models[-1])
+        models.append(
+            (models.pop(), word) if after_config and word.endswith(CHECKPOINT_SUFFIXES) else word
+        )
+    for target in filter(None, (args.json, args.html)):
+        _check_writable(Path(target))
+    names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device"]
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if args.classes:
+        lines = Path(args.classes).read_text("utf-8-sig", errors="replace").splitlines()
+        options["classes"] = [line.strip() for line in lines if line.strip()]
+
+    report = audit(models, args.images, **options)
+    if args.json:
+        report.save_json(args.json)
+    print(report, flush=True)
+    if args.html:
+        report.save_html(args.html)
+    failures = report.below(
+        {kind: least for each in args.fail_below for kind, least in each.items()}
+    )
+    for failure in failures:
+        print(f"arm-plugin: {failure}", file=sys.stderr)
+    return BELOW_FLOOR if failures else 0
+
+
+def _check_writable(path: Path) -> None:
+    """Before the run, whose result would otherwise be lost."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write a report to {path}.")

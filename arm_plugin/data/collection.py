@@ -1,0 +1,136 @@
+"""Whatever a user points an audit at, as a list of samples."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from arm_plugin.data.images import SUFFIXES, UnreadableImage, find_images, open_image
+from arm_plugin.data.scene import Picture
+from arm_plugin.errors import UsageError
+
+MAX_PIXELS = 80_000_000
+_PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    name: str
+    source: str | Picture
+    folders: tuple[str, ...] = ()  # between the root and the file; one may name the class
+    coco_id: int | None = None
+
+    def open(self) -> Picture:
+        if isinstance(self.source, str):
+            return open_image(self.source, MAX_PIXELS)
+        if isinstance(self.source, Image.Image):
+            return self.source.convert("RGB")
+        pixels = self.source.detach().cpu()
+        return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+
+
+@dataclass
+class Collection:
+    description: str
+    samples: list[Sample]
+    coco: dict[str, Any] | None = field(default=None, repr=False)
+
+
+def collect(images: Any) -> Collection:
+    if images is None:
+        import skimage
+
+        folder = Path(skimage.__file__).parent / "data"
+        samples = [Sample(name, str(folder / name)) for name in _PHOTOGRAPHS]
+        return Collection("scikit-image's sample photographs", samples)
+    if isinstance(images, str | Path):
+        return _from_path(Path(images).expanduser())
+    if isinstance(images, Image.Image) or (isinstance(images, Tensor) and images.dim() == 3):
+        images = [images]
+    if not isinstance(images, Tensor | Sequence) or len(images) == 0:
+        raise UsageError("images must be a path, a tensor, or a list of paths, images or tensors.")
+    return Collection("images in memory", [_in_memory(i, each) for i, each in enumerate(images)])
+
+
+def subset(samples: list[Sample], limit: int | None, seed: int) -> list[Sample]:
+    """A random choice, because the first files would all be of the first classes."""
+    if limit is None or limit >= len(samples):
+        return samples
+    return [
+        samples[i] for i in sorted(np.random.default_rng(seed).permutation(len(samples))[:limit])
+    ]
+
+
+def readable(
+    samples: Iterable[Sample], skipped: dict[str, str]
+) -> Iterator[tuple[Sample, Picture]]:
+    """Open one sample after another, and note in `skipped` why any cannot be."""
+    for sample in samples:
+        try:
+            yield sample, sample.open()
+        except UnreadableImage as error:
+            skipped[sample.name] = str(error)
+
+
+def in_folder(root: Path) -> list[Sample]:
+    places = {file: Path(file).relative_to(root) for file in find_images(root)}
+    return [Sample(place.as_posix(), file, place.parts[:-1]) for file, place in places.items()]
+
+
+def _in_memory(index: int, image: Any) -> Sample:
+    if isinstance(image, str | Path):
+        return Sample(str(image), str(image))
+    if isinstance(image, Tensor):
+        usable = image.is_floating_point() or image.dtype == torch.uint8
+        if image.dim() != 3 or len(image) > 4 or not usable or image.numel() == 0:
+            raise UsageError(
+                f"Image {index} is {tuple(image.shape)} of {image.dtype}. "
+                "It must be (channels, height, width), of floats or uint8."
+            )
+    elif not isinstance(image, Image.Image):
+        raise UsageError(f"Image {index} is a {type(image).__name__}, not a tensor, image or path.")
+    return Sample(f"image {index}", image)
+
+
+def _from_path(path: Path) -> Collection:
+    if not path.exists():
+        raise UsageError(f"There is no file or folder {path}.")
+    if path.is_file():
+        if path.suffix.lower() == ".json":
+            return _from_coco(path)
+        return Collection(str(path), [Sample(path.name, str(path))])
+    coco = [
+        *sorted(path.glob("annotations/instances_val*.json")),
+        path.resolve().parent / f"annotations/instances_{path.resolve().name}.json",
+    ]
+    if coco[0].is_file():
+        return _from_coco(coco[0])
+    # ADE20K's label maps are image files too.
+    for layout in (path, path / "ADEChallengeData2016"):
+        if (layout / "images/validation").is_dir() and (layout / "annotations").is_dir():
+            path = layout / "images/validation"
+    if not (samples := in_folder(path)):
+        raise UsageError(f"{path} holds no image: no file ends in {', '.join(SUFFIXES)}.")
+    return Collection(str(path), samples)
+
+
+def _from_coco(path: Path) -> Collection:
+    split = path.stem.removeprefix("instances_")
+    folders = [path.parent.parent / split, path.parent / split, path.parent / "images", path.parent]
+    try:
+        content = json.loads(path.read_bytes())
+        files = {image["id"]: image["file_name"] for image in content["images"]}
+        content = {key: content[key] for key in ("images", "annotations", "categories")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not a COCO annotation file ({error!r}).") from error
+    for folder in folders:
+        if any((folder / name).is_file() for name in files.values()):
+            samples = [Sample(name, str(folder / name), coco_id=key) for key, name in files.items()]
+            return Collection(str(path), samples, content)
+    raise UsageError(f"The images of {path} are in none of {', '.join(map(str, folders))}.")

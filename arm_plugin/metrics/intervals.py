@@ -1,0 +1,64 @@
+"""95% intervals whose unit is the image: the pairs of views of one image are not independent."""
+
+import math
+
+import numpy as np
+from scipy import stats
+
+Figure = dict[str, float | None]
+_Z = 1.959964
+
+
+def estimate(tallies: np.ndarray, is_share: bool) -> Figure | None:
+    """The ratio of the column sums of (images, 2) totals and counts.
+
+    A share gets Wilson's interval, at the sample size that the spread between images implies.
+    """
+    tallies = tallies[tallies[:, 1] > 0]
+    images = len(tallies)
+    if images == 0:
+        return None
+    value, residuals = _ratio(tallies)
+    if images == 1:
+        return _figure(value, 0, 1) if is_share else _figure(value, None, None)
+    error, t = _standard_error(residuals), stats.t.ppf(0.975, images - 1)
+    if not is_share:
+        return _figure(value, max(value - t * error, 0), value + t * error)
+    size = images
+    if error > 1e-12:
+        size = min(value * (1 - value) / error**2 * (_Z / t) ** 2, tallies[:, 1].sum())
+    centre = (value + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    half = _Z * math.sqrt(value * (1 - value) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
+    return _figure(value, max(centre - half, 0), min(centre + half, 1))
+
+
+def difference(tallies: np.ndarray, baseline: np.ndarray, is_share: bool) -> Figure | None:
+    """One model's figure less another's, paired by image."""
+    if not (tallies[:, 1].any() and baseline[:, 1].any()):
+        return None
+    used = (tallies[:, 1] > 0) | (baseline[:, 1] > 0)
+    (ours, our_residuals), (theirs, their_residuals) = _ratio(tallies[used]), _ratio(baseline[used])
+    value, images = ours - theirs, int(used.sum())
+    if images == 1:
+        return _figure(value, -1, 1) if is_share else _figure(value, None, None)
+    half = stats.t.ppf(0.975, images - 1) * _standard_error(our_residuals - their_residuals)
+    if not is_share:
+        return _figure(value, value - half, value + half)
+    if half < 1e-12:  # agreement on every image so far still leaves room for a rare exception
+        half = _Z**2 / (images + _Z**2)
+    return _figure(value, max(value - half, -1), min(value + half, 1))
+
+
+def _ratio(tallies: np.ndarray) -> tuple[float, np.ndarray]:
+    totals, counts = tallies.T
+    value = totals.sum() / counts.sum()
+    return value, (totals - value * counts) / counts.sum()
+
+
+def _standard_error(residuals: np.ndarray) -> float:
+    return math.sqrt(len(residuals) / (len(residuals) - 1) * (residuals**2).sum())
+
+
+def _figure(value: float, low: float | None, high: float | None) -> Figure:
+    named = {"value": value, "low": low, "high": high}
+    return {name: None if x is None else round(float(x), 6) + 0.0 for name, x in named.items()}

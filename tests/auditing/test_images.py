@@ -1,0 +1,160 @@
+import unicodedata
+
+import numpy as np
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import ndimage
+from timm.data import create_transform
+from torch.testing import assert_close
+
+from arm_plugin import audit
+from arm_plugin.data.class_names import ClassNames
+from arm_plugin.data.collection import collect
+from arm_plugin.data.scene import Framing, Scene, Shift
+from arm_plugin.errors import UsageError
+from tests.auditing import known
+
+OPTIONS = dict(size=32, ood=False)
+
+
+def smooth(height, width, seed=0):
+    noise = np.random.default_rng(seed).random((height, width, 3))
+    field = ndimage.gaussian_filter(noise, (3, 3, 0))
+    return Image.fromarray((255 * (field - field.min()) / np.ptp(field)).astype(np.uint8))
+
+
+def corner(x):
+    return 20 * x[:, :, :4, :4].flatten(1)
+
+
+@pytest.mark.parametrize("size", [(375, 500), (500, 333), (224, 224), (100, 901)])
+@pytest.mark.parametrize("crop", [dict(crop_pct=0.95), dict(crop_pct=0.875, crop_mode="squash")])
+def test_the_unshifted_view_is_timms(size, crop):
+    image = smooth(*size)
+    expected = create_transform(224, interpolation="bicubic", mean=(0,) * 3, std=(1,) * 3, **crop)(
+        image
+    )
+    framing = Framing((224, 224), crop["crop_pct"], squash="crop_mode" in crop)
+    assert_close(Scene(image, framing, 4).view(Shift()), expected, atol=2.01 / 255, rtol=0)
+
+
+@pytest.mark.parametrize("shift", [Shift("crop", 3, -4), Shift("subpixel", -0.4, 0.3)])
+def test_views_move_as_scipy_moves_them(shift):
+    scene = Scene(smooth(200, 300), Framing((96, 96), 1.0), 4)
+    moved = ndimage.shift(scene.view(Shift()), (0, *shift[1:]))
+    found = scene.view(shift).numpy()
+    assert np.abs(found - moved)[:, 8:-8, 8:-8].mean() < 0.003
+    assert np.abs(found - scene.view(Shift()).numpy()).mean() > 0.01
+    assert found.sum(0).min() > 0  # no black rim, although the model crops nothing
+
+
+@given(
+    st.integers(1, 300),
+    st.integers(1, 300),
+    st.sampled_from(
+        [Framing(), Framing((32, 48)), Framing((70, 70), 0.9), Framing(limits=(200, 90))]
+    ),
+    st.floats(-4, 4),
+)
+def test_any_picture_gives_views_of_one_shape(height, width, framing, move):
+    scene = Scene(Image.new("RGB", (width, height), "white"), framing, 4)
+    for shift in (Shift("crop", -4, 4), Shift("subpixel", move, -move), Shift("circular", 9, 9)):
+        assert list(scene.view(shift).shape) == [3, *scene.window]
+
+
+def test_files_as_people_keep_them_give_the_figures_of_clean_ones(tmp_path):
+    colour, grey = smooth(50, 70), smooth(50, 70, 1).convert("L")
+    palette = smooth(50, 70, 2).quantize(64)
+    clear = np.dstack([np.asarray(colour), np.full((50, 70), 255, np.uint8)])
+    clear[:25, :, 3] = 0
+    on_white = np.where(clear[..., 3:] == 0, 255, clear[..., :3]).astype(np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    forms = [
+        ("A b é.PNG", colour, colour, {}),
+        ("grey.png", grey, grey, {}),
+        ("deep.TIF", grey, Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}),
+        ("palette.gif", palette, palette, {}),
+        ("print.tiff", colour, colour.convert("CMYK"), {}),
+        ("alpha.png", Image.fromarray(on_white), Image.fromarray(clear), {}),
+        ("turned.png", colour, colour.transpose(Image.ROTATE_90), dict(exif=exif)),
+        ("web.WebP", colour, colour, dict(lossless=True)),
+        ("tiny.bmp", colour.resize((1, 1)), colour.resize((1, 1)), {}),
+        ("panorama.png", colour.resize((30000, 3)), colour.resize((30000, 3)), {}),
+    ]
+    for folder in ("clean", "kept/__MACOSX"):
+        (tmp_path / folder).mkdir(parents=True)
+    for index, (name, clean, kept, arguments) in enumerate(forms):
+        clean.convert("RGB").save(tmp_path / f"clean/{index}.png")
+        kept.save(tmp_path / f"kept/{index} {name}", **arguments)
+    for stray in (
+        ".DS_Store",
+        "Thumbs.db",
+        "._0.png",
+        "__MACOSX/0.png",
+        "notes.txt",
+        "3 broken.jpg",
+    ):
+        (tmp_path / "kept" / stray).write_bytes(b"not an image")
+    clean, kept = (audit(corner, tmp_path / name, **OPTIONS) for name in ("clean", "kept"))
+    assert kept.models == clean.models and kept.to_dict()["images"]["count"] == 10
+    assert [each["name"] for each in kept.to_dict()["images"]["skipped"]] == ["3 broken.jpg"]
+    assert "Skipped 1" in str(kept) and "3 broken.jpg" in str(kept)
+    assert audit(known.steady_segmenter, tmp_path / "kept").to_dict()["images"]["count"] == 10
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 9000 9000 255 ")
+    with pytest.raises(UsageError, match="9000×9000 is over 80,000,000 pixels"):
+        audit(corner, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [(".", "holds no image"), ("gone", "no file or folder")]
+)
+def test_no_images(path, cause, tmp_path):
+    with pytest.raises(UsageError, match=cause):
+        audit(corner, tmp_path / path)
+
+
+def test_folders_answer_to_ids_words_and_indices():
+    names = ClassNames(timm.data.ImageNetInfo().label_names())
+    folders = ["N01443537", "Goldfish", "carassius_auratus", "1", "great-white-shark", "cats"]
+    assert [names.label([folder]) for folder in folders] == [1, 1, 1, 1, 2, None]
+    assert names.label(["val", "goldfish", "day 1"]) == 1
+    assert ClassNames(["b", "Café"]).label([unicodedata.normalize("NFD", "café")]) == 1
+    assert ClassNames(["1", "0"]).label(["0"]) == 1
+
+
+def test_folders_that_match_no_class_are_named(tmp_path):
+    known.save(known.squares(3), tmp_path, ["red/a.png", "lime/a.png", "blue/a.png"])
+    (some,) = audit(known.colour_classifier, tmp_path, classes=["red", "green", "blue"]).models
+    assert some["accuracy"]["value"] == 1 and "The folders lime match none" in some["notes"][0]
+    (none,) = audit(known.colour_classifier, tmp_path, classes=["x", "y", "z"]).models
+    assert none["accuracy"] is None and "There is no accuracy" in none["notes"][0]
+
+
+def test_ade20k_gives_its_validation_images_and_not_its_label_maps(tmp_path):
+    names = ["images/validation/a.jpg", "images/training/b.jpg", "annotations/validation/a.png"]
+    known.save(known.squares(3), tmp_path / "ADEChallengeData2016", names)
+    assert [sample.name for sample in collect(tmp_path).samples] == ["a.jpg"]
+
+
+def test_the_real_layouts(real_data):
+    for place in ("coco", "coco/val2017", "coco/annotations/instances_val2017.json"):
+        found = collect(real_data / place)
+        assert len(found.samples) == 50 and found.coco["annotations"]
+
+
+def test_images_in_memory_equal_their_files(tmp_path):
+    smooth(40, 60).save(tmp_path / "a.png")
+    pixels = torch.tensor(np.asarray(smooth(40, 60))).permute(2, 0, 1)
+    file, image, tensor = (
+        audit(corner, images, **OPTIONS).models[0]["probability_spread"]["crop"]["value"]
+        for images in (tmp_path / "a.png", smooth(40, 60), pixels)
+    )
+    assert file == image == pytest.approx(tensor, abs=0.02)
