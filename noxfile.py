@@ -23,13 +23,12 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Types, our tests and timm's, on the newest releases. With arguments, pytest alone."""
+    """Types and tests, on the newest releases. With arguments, pytest alone."""
     session.install(
         "-e",
         ".[train,audit]",
         *TEST_TOOLS,
         "tensorboard",
-        "pytest-timeout",
         "build",
         "mypy",
         "numba",
@@ -40,7 +39,6 @@ def tests(session: nox.Session) -> None:
         return
     session.run("mypy")
     session.run("pytest", "--durations=10")
-    _run_timms_model_tests(session)
 
 
 @nox.session(python="3.10", venv_backend="rattler")
@@ -56,16 +54,18 @@ def classic(session: nox.Session) -> None:
 
 @nox.session(python="3.11", venv_backend="rattler")
 def current(session: nox.Session) -> None:
-    """The OneDL fork of OpenMMLab."""
+    """The OneDL fork of OpenMMLab, and the newest timm's own tests."""
     session.conda_install("mmcv=2.2.0=cpu*", "torchvision=*=cpu*", channel="conda-forge")
     # Each pair shares its files, and opencv-python needs a libGL that servers lack.
     remove = ["python", "-m", "pip", "uninstall", "--yes"]
     session.run_install(*remove, "mmengine-lite", "onedl-mmengine", silent=True)
     hosts = ["onedl-mmengine", "onedl-mmdetection", "onedl-mmsegmentation"]
-    session.install("-e", ".", *hosts, *TEST_TOOLS)
+    session.install("-e", ".", *hosts, *TEST_TOOLS, "pytest-timeout")
     session.run_install(*remove, "opencv-python", "opencv-python-headless", silent=True)
     session.install("--no-deps", "opencv-python-headless")
     _test_stack(session, "tests/openmmlab")
+    if not session.posargs:
+        _run_timms_model_tests(session)
 
 
 def _test_stack(session: nox.Session, *selection: str) -> None:

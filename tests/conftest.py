@@ -1,3 +1,5 @@
+import functools
+import importlib.util
 import os
 from pathlib import Path
 
@@ -16,6 +18,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def hosts_build_on_meta(monkeypatch):
+    """OpenMMLab and older timm releases read drop-path rates out of a tensor, which meta cannot."""
+    if importlib.util.find_spec("mmdet"):
+        monkeypatch.setattr(torch, "linspace", functools.partial(torch.linspace, device="cpu"))
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ class Corruptions:
         ]
         if not self.samples:
             raise UsageError(
-                "Corruption errors need images in folders named for the model's classes."
+                "Corruptions need folders named for the model's classes. See --classes."
             )
 
     def measure(self, skipped: dict[str, str]) -> list[dict[str, Any]]:
@@ -68,7 +68,7 @@ class Corruptions:
                 for name, views in sets.items():
                     wrong = sum(int(top_class(next(answers))) != label for _ in views)
                     own[name].append((wrong, len(views)))
-        return [self._summary(own) for own in tallies]
+        return [self._summary(*pair) for pair in zip(self.models, tallies, strict=True)]
 
     def _views(
         self, sample: Sample, index: int, model: Examination, skipped: dict[str, str]
@@ -103,20 +103,25 @@ class Corruptions:
             np.random.set_state(state)
         return torch.tensor(corrupted).permute(2, 0, 1) / 255
 
-    def _summary(self, tallies: dict[str, list[tuple[int, int]]]) -> dict[str, Any]:
+    def _summary(
+        self, model: Examination, tallies: dict[str, list[tuple[int, int]]]
+    ) -> dict[str, Any]:
         errors = {name: estimate(np.array(pairs, float), True) for name, pairs in tallies.items()}
         values = {name: figure["value"] or 0.0 for name, figure in errors.items() if figure}
         mce = mean_corruption_error(values)
+        is_imagenet = len(model.names.shown) == 1000
         notes = []
         if self.generated:
             notes.append("The corruptions were generated: not comparable with published mCE.")
+        elif not is_imagenet:
+            notes.append("The classes are not ImageNet's: not comparable with published mCE.")
         elif len(self.samples) < _FULL_SIZE:
             notes.append(f"These are {len(self.samples):,} of ImageNet-C's {_FULL_SIZE:,} images.")
         if mce is None:
             notes.append(f"mCE also needs {', '.join(n for n in ALEXNET if n not in values)}.")
         return {
             "source": "generated" if self.generated else "folder",
-            "comparable": not self.generated,
+            "comparable": not self.generated and is_imagenet,
             "images": len(self.samples),
             "error": errors,
             "ce": {n: round(100 * values[n] / ALEXNET[n], 4) for n in ALEXNET if n in values},

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from arm_plugin.auditing import labels, measures
 from arm_plugin.auditing.layers import feature_errors
+from arm_plugin.auditing.outputs import check_box_format
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Collection, Sample
-from arm_plugin.data.scene import Framing, Picture, Scene, Shift
+from arm_plugin.data.scene import SMALL_INPUT, Framing, Picture, Scene, Shift
 from arm_plugin.errors import UsageError
 from arm_plugin.metrics.dense import Detections
 
@@ -37,8 +38,13 @@ class Examination:
         self.subject = subject
         self.settings = settings
         as_given = isinstance(first, Tensor) and settings.size is None
-        square = Framing() if as_given else Framing((settings.size or 224,) * 2, crop_pct=0.875)
-        (answer,) = self._probe(Scene(first, subject.framing or square, 0).view(Shift()))
+        side = settings.size or 224
+        square = (
+            Framing() if as_given else Framing((side, side), 0.875 if side > SMALL_INPUT else 1.0)
+        )
+        answer = subject.probe(Scene(first, subject.framing or square, 0).view(Shift()))
+        if isinstance(answer, Detections):
+            check_box_format(answer)
         self.classifies = subject.task == "classification"
         whole = Framing(limits=(4 * settings.size, settings.size)) if settings.size else None
         whole = whole or Framing(limits=(_LONGEST_SIDE,) * 2, enlarge=False)
@@ -57,17 +63,8 @@ class Examination:
         self.results: list[dict[int, np.ndarray]] = [
             {} for _ in range((settings.ap_offset + 1) ** 2)
         ]
-        self.deltas: dict[str, list[float]] = defaultdict(list)
+        self.deltas: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._tallies: dict[str, array[float]] = defaultdict(lambda: array("d"))
-
-    def _probe(self, view: Tensor) -> list[Any]:
-        try:
-            return self.subject.predict_batch([view])
-        except (RuntimeError, AssertionError) as error:
-            raise UsageError(
-                f"{self.subject.name} failed on a {tuple(view[None].shape)} input: {error}. "
-                "If it needs another size, set size."
-            ) from error
 
     def scene(self, picture: Picture) -> Scene:
         assert self.settings.crop_shift
@@ -75,7 +72,7 @@ class Examination:
         if is_normalised and self.subject.framing is not None:
             raise UsageError(
                 f"{self.subject.name} normalises its input, so tensors must lie from 0 to 1. "
-                "To pass them on as they are, audit `lambda x: model(x)`."
+                "To pass them on as they are, call model.eval() and audit `lambda x: model(x)`."
             )
         return Scene(picture, self.framing, self.settings.crop_shift)
 

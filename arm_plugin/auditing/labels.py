@@ -23,10 +23,16 @@ def name_classes(subject: Subject, count: int, samples: list[Sample]) -> ClassNa
     if count == 1000:
         subject.notes.append("Its 1,000 outputs are taken for ImageNet's classes.")
         return ClassNames(ImageNetInfo().label_names())
-    if len(folders) == count and not all(map(str.isdigit, folders)):
+    indices = [str(index) for index in range(count)]
+    if len(folders) == count and set(folders) != set(indices):
         subject.notes.append("Its outputs are taken for the class folders, in sorted order.")
         return ClassNames(folders)
-    return ClassNames([str(index) for index in range(count)])
+    if len(folders) > 10 and set(folders) <= set(indices):
+        subject.notes.append(
+            "The folders' numbers are taken for its outputs' indices. If it was trained on them in "
+            "sorted order (0, 1, 10, 11, 2…), give that order with --classes."
+        )
+    return ClassNames(indices)
 
 
 def note_unmatched(subject: Subject, names: ClassNames, samples: list[Sample]) -> None:

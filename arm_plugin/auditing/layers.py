@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,49 +14,54 @@ from arm_plugin.data.scene import Scene, Shift
 
 _STRIDES = (1, 2, 4, 8, 14, 16, 32, 64)
 _MAX_PREFIX_TOKENS = 9
+_MAX_BLOCK_LAYERS = 8
 
 
-def feature_errors(subject: Subject, scene: Scene) -> dict[str, float]:
-    """δ under a circular shift of one pixel down and right, in the order in which layers run."""
-    if not isinstance(subject.model, nn.Module) or isinstance(
-        subject.model, torch.jit.ScriptModule
-    ):
+def feature_errors(subject: Subject, scene: Scene) -> dict[str, tuple[float, float]]:
+    """Each layer's δ under a circular shift by (1, 1), in the order in which the layers run.
+
+    The first of the two is for a shift of the image, and holds the errors of all layers so far.
+    The second is the layer's own: for a shift of its input, by one cell.
+    """
+    model = subject.model
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         return {}
-    errors: dict[str, float] = {}
-    channels_last = getattr(subject.model, "output_fmt", None) == "NHWC"
+    errors: dict[str, tuple[float, float]] = {}
+    own: dict[str, float] = {}
+    channels_last = getattr(model, "output_fmt", None) == "NHWC"
+    as_maps = partial(_as_maps, size=scene.window, channels_last=channels_last)
 
-    def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple | list) and output else output
-        if (
-            name not in errors
-            and (maps := _as_maps(output, scene.window, channels_last)) is not None
-        ):
-            errors[name] = _delta(*maps.float())
+    def before(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        if name in own or not args or not isinstance(args[0], Tensor):
+            return
+        pair = args[0].clone()
+        if (maps := as_maps(pair)) is not None:
+            pair[1] = pair[0]
+            maps[1] = maps[0].roll((1, 1), (1, 2))
+            if (maps := as_maps(layer.forward(pair, *args[1:], **kwargs))) is not None:
+                own[name] = _delta(*maps.float())
 
-    backbone = getattr(getattr(subject.model, "model", None), "backbone", subject.model)
-    hooks = [
-        layer.register_forward_hook(partial(record, name)) for name, layer in _blocks(backbone)
-    ]
-    try:
+    def after(name: str, layer: nn.Module, args: Any, output: Any) -> None:
+        if name not in errors and (maps := as_maps(output)) is not None:
+            errors[name] = (_delta(*maps.float()), own.get(name, 0.0))
+
+    with ExitStack() as hooks:
+        for name, layer in _blocks(getattr(getattr(model, "model", None), "backbone", model)):
+            hooks.enter_context(
+                layer.register_forward_pre_hook(partial(before, name), with_kwargs=True)
+            )
+            hooks.enter_context(layer.register_forward_hook(partial(after, name)))
         subject.predict_batch([scene.view(Shift()), scene.view(Shift("circular", 1, 1))])
-    finally:
-        for hook in hooks:
-            hook.remove()
     return errors
 
 
-def losing_layers(deltas: dict[str, float], count: int = 3) -> list[str]:
-    """The layers at which δ rises most above all that came before."""
-    peaks = itertools.accumulate(deltas.values(), max, initial=0.0)
-    rises = {name: delta - peak for (name, delta), peak in zip(deltas.items(), peaks, strict=False)}
-    return sorted((name for name in rises if rises[name] > 1e-6), key=lambda n: -rises[n])[:count]
-
-
 def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Open stages and stacks, but not the blocks in them."""
+    """Open networks, stages and stacks, but not the blocks in them."""
     for name, child in module.named_children():
-        is_stack = any(isinstance(part, nn.ModuleList) for part in child.modules())
-        if is_stack or isinstance(child, nn.Sequential) or hasattr(child, "blocks"):
+        parts = list(child.modules())
+        is_stack = any(isinstance(part, nn.ModuleList | nn.ModuleDict) for part in parts)
+        is_deep = sum(isinstance(part, nn.Conv2d | nn.Linear) for part in parts) > _MAX_BLOCK_LAYERS
+        if is_stack or is_deep or isinstance(child, nn.Sequential) or hasattr(child, "blocks"):
             yield from _blocks(child, f"{prefix}{name}.")
         elif not isinstance(child, nn.Identity | nn.Dropout):
             yield prefix + name, child
@@ -63,6 +69,7 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
 
 def _as_maps(output: Any, size: list[int], channels_last: bool) -> Tensor | None:
     """(2, C, H, W), from maps in either order or from tokens. The input's shape tells which."""
+    output = output[0] if isinstance(output, tuple | list) and output else output
     if not isinstance(output, Tensor) or output.dim() < 3 or len(output) != 2:
         return None
     grids = [tuple((side + up * (s - 1)) // s for side in size) for s in _STRIDES for up in (1, 0)]

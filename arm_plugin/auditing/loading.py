@@ -44,8 +44,6 @@ def load_subjects(models: Any, settings: Settings) -> list[Subject]:
         if any(other.name == subject.name for other in subjects):
             subject.name += f" ({len(subjects) + 1})"
         subject.classes = settings.classes or subject.classes
-        if subject.weights == "unknown" and subject.looks_untrained():
-            subject.weights = "untrained"
         # A plain function cannot be moved, so it gets a GPU's tensors only on request.
         uses_gpu = isinstance(subject.model, nn.Module) and torch.cuda.is_available()
         subject.device = str(settings.device or ("cuda" if uses_gpu else "cpu"))
@@ -78,15 +76,15 @@ def _from_timm_name(name: str, settings: Settings) -> Subject:
         close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise UsageError(f"{name} is no timm model, checkpoint or config.{hint}")
+    trained = False
     try:
         known = None if ":" in name else timm.get_pretrained_cfg(name)
         trained = settings.pretrained and (":" in name or bool(known and known.has_weights))
         model = timm.create_model(name, pretrained=trained)
     except Exception as error:  # each release of the hub's client has error types of its own
-        raise CheckpointError(
-            f"Cannot load {name} ({str(error).strip().splitlines()[0]}). "
-            "To audit it with random weights, add --untrained."
-        ) from error
+        hint = " To audit it with random weights, add --untrained." if trained else ""
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"Cannot load {name} ({cause}).{hint}") from error
     subject = _timm_subject(name, _laid_out(model), {}, settings)
     subject.weights = "trained" if trained else "untrained"
     if trained and "without ARM or APS" in (origin := model.pretrained_cfg.get("description", "")):

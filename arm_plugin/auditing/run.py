@@ -18,7 +18,7 @@ from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.summary import summarise
 from arm_plugin.data.collection import Sample, collect, readable, subset
 from arm_plugin.data.scene import Framing, Picture, Scene
-from arm_plugin.errors import UsageError
+from arm_plugin.errors import UsageError, is_integer
 
 
 def audit(model: Any, images: Any = None, **options: Any) -> Report:
@@ -34,7 +34,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
     start = time.perf_counter()
     settings = Settings(**options)
     collection = collect(images)
-    skipped: dict[str, str] = {}
+    skipped = collection.skipped
     chosen = subset(collection.samples, settings.limit, settings.seed)
     _, first = next(readable(chosen, skipped), (None, None))
     if first is None:
@@ -92,10 +92,9 @@ def _examine(models: list[Examination], pictures: Iterator[tuple[Sample, Picture
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:
-    values = dataclasses.asdict(settings)
+    values = {k: int(v) if is_integer(v) else v for k, v in dataclasses.asdict(settings).items()}
     del values["progress"]
     if not isinstance(settings.corruptions, bool):
         values["corruptions"] = str(settings.corruptions)
-    values["classes"] = settings.classes and list(settings.classes)
     values["device"] = settings.device and str(settings.device)
     return values

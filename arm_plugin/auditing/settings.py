@@ -47,6 +47,10 @@ class Settings:
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, low, high)
+        if isinstance(self.classes, str | Path):
+            raise UsageError(f"classes={self.classes!r} must be a list of names.")
+        if self.classes is not None:
+            object.__setattr__(self, "classes", [str(name) for name in self.classes])
         if not 0 <= self.confident <= 1:
             raise UsageError(f"confident={self.confident!r} must be a score from 0 to 1.")
         try:

@@ -3,18 +3,30 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from arm_plugin.auditing.outputs import read_outputs
 from arm_plugin.data.scene import Framing
 from arm_plugin.errors import UsageError
 
-_NORMS = (nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm)
+
+def _drops_out(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+
+
+def _look_untrained(modules: list[Any]) -> bool:
+    """Any training moves the norms' weights, or else the biases, off the 1 and 0 they start at."""
+    norms = [each for each in modules if isinstance(each, _BatchNorm | nn.LayerNorm | nn.GroupNorm)]
+    biases = [each.bias for each in modules if isinstance(getattr(each, "bias", None), Tensor)]
+    values = [parameter for norm in norms for parameter in norm.parameters()] or biases
+    return bool(values) and all(((value == 0) | (value == 1)).all() for value in values)
 
 
 @dataclass
@@ -31,11 +43,24 @@ class Subject:
     batch_size: int = 1
     forward_seconds: float = 0.0
 
-    def looks_untrained(self) -> bool:
-        """Any training moves the scales and biases of a model's norms off 1 and 0."""
-        modules = self.model.modules() if isinstance(self.model, nn.Module) else ()
-        values = [p for norm in modules if isinstance(norm, _NORMS) for p in norm.parameters()]
-        return bool(values) and all(((p == 0) | (p == 1)).all() for p in values)
+    def probe(self, view: Tensor) -> Any:
+        """Learn the task, and what can be seen of the modules that run, even inside a function."""
+        modules = []
+
+        def inspect(module: nn.Module, inputs: Any) -> None:
+            modules.append(module)
+            # Before it runs: a BatchNorm would overwrite its statistics.
+            if module.training and (isinstance(module, _BatchNorm) or _drops_out(module)):
+                raise UsageError(
+                    f"{self.name} runs a {type(module).__name__} in training mode, which would "
+                    "make its answers random. Call .eval() on the model first."
+                )
+
+        with register_module_forward_pre_hook(inspect):
+            (answer,) = self.predict_batch([view])
+        if self.weights == "unknown" and _look_untrained(modules):
+            self.weights = "untrained"
+        return answer
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -46,7 +71,8 @@ class Subject:
         modes = {module: module.training for module in self.model.modules()}
         home = next((parameter.device for parameter in self.model.parameters()), None)
         self.model.to(self.device)
-        self.model.eval()
+        with suppress(NotImplementedError):  # an exported program has one mode
+            self.model.eval()
         try:
             yield
         finally:
@@ -67,7 +93,13 @@ class Subject:
     def predict_batch(self, views: Sequence[Tensor]) -> list[Any]:
         images = self._as_input(views)
         start = time.perf_counter()
-        output = self.model(images)
+        try:
+            output = self.model(images)
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"{self.name} failed on a {tuple(images.shape)} input: {error}. A smaller "
+                "batch_size or another size may help. Tensors are passed at their own size."
+            ) from error
         if images.is_cuda:
             torch.cuda.synchronize(images.device)
         self.forward_seconds += time.perf_counter() - start

@@ -12,13 +12,13 @@ import torch
 
 from arm_plugin import __version__
 from arm_plugin.auditing.examination import Examination
-from arm_plugin.auditing.layers import losing_layers
 from arm_plugin.auditing.measures import is_share
 from arm_plugin.data.collection import Collection
 from arm_plugin.metrics.intervals import difference, estimate
 
 FORMAT = 1
 ENOUGH_IMAGES = 100
+_LOSING_LAYERS = 3
 
 
 def summarise(
@@ -64,10 +64,16 @@ def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
     if figures["consistency/crop"] is None:
         notes.append(f"It made no detection with a score of {model.settings.confident} or more.")
     entry = {"name": subject.name, "weights": subject.weights, "accuracy": None, **_nested(figures)}
-    means = {name: float(np.mean(values)) for name, values in model.deltas.items()}
-    if deltas := {name: round(mean, 6) for name, mean in means.items() if math.isfinite(mean)}:
-        entry["delta"] = [{"layer": name, "value": value} for name, value in deltas.items()]
-        entry["losing_layers"] = losing_layers(deltas)
+    means = {name: np.mean(pairs, 0).round(6).tolist() for name, pairs in model.deltas.items()}
+    layers = [
+        {"layer": n, "value": d, "own": own}
+        for n, (d, own) in means.items()
+        if math.isfinite(d + own)
+    ]
+    if layers:
+        worst = sorted(layers, key=lambda layer: -layer["own"])[:_LOSING_LAYERS]
+        entry["delta"] = layers
+        entry["losing_layers"] = [layer["layer"] for layer in worst if layer["own"] > 0]
     if model.categories and collection.coco:
         from arm_plugin.metrics.delta_ap import delta_ap
 

@@ -112,7 +112,10 @@ def comparison(difference: dict[str, Any]) -> str:
         if figure := difference["consistency"][kind]:
             clear = "steadier" if figure["low"] > 0 else "less steady" if figure["high"] < 0 else ""
             groups.setdefault(clear or "not measurably different", []).append(word)
-    parts = [f"{outcome} under {' and '.join(kinds)} shifts" for outcome, kinds in groups.items()]
+    parts = [
+        f"{outcome} under {' and '.join(kinds).replace(' and ', ', ', len(kinds) - 2)} shifts"
+        for outcome, kinds in groups.items()
+    ]
     return f"Against {difference['baseline']}: {'; '.join(parts)}." if parts else ""
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def add_commands(commands: Any) -> None:
 
 def _floors(text: str) -> dict[str, float]:
     kind, _, number = text.rpartition("=")
-    if kind not in ("", *KINDS) or not 0 <= float(number) <= 1:
+    if kind not in ("", *KINDS) or not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", number):
         raise argparse.ArgumentTypeError(
             f"{text} must be a share from 0 to 1, alone or after one of {'=, '.join(KINDS)}="
         )
@@ -95,9 +96,8 @@ def _audit(args: argparse.Namespace) -> int:
     print(report, flush=True)
     if args.html:
         report.save_html(args.html)
-    failures = report.below(
-        {kind: least for each in args.fail_below for kind, least in each.items()}
-    )
+    floors = sorted((pair for each in args.fail_below for pair in each.items()), key=lambda p: p[1])
+    failures = report.below(dict(floors))  # the highest for each kind
     for failure in failures:
         print(f"arm-plugin: {failure}", file=sys.stderr)
     return BELOW_FLOOR if failures else 0

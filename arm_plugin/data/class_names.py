@@ -31,6 +31,8 @@ class ClassNames:
         self._labels |= {_plain(str(name)): label for label, name in enumerate(names)}
 
     def label(self, folders: Sequence[str]) -> int | None:
-        """The class of the first of `folders` that names one."""
-        found = (self._labels.get(_plain(folder)) for folder in folders)
-        return next((label for label in found if label is not None), None)
+        """The class of the first of `folders` that names one. The 10 of "2023/10" names none."""
+        for folder in folders:
+            if (label := self._labels.get(_plain(folder))) is not None or folder.isdigit():
+                return label
+        return None

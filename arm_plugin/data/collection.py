@@ -27,10 +27,8 @@ class Sample:
     coco_id: int | None = None
 
     def open(self) -> Picture:
-        if isinstance(self.source, str):
+        if not isinstance(self.source, Tensor):
             return open_image(self.source, MAX_PIXELS)
-        if isinstance(self.source, Image.Image):
-            return self.source.convert("RGB")
         pixels = self.source.detach().cpu()
         return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
 
@@ -40,6 +38,7 @@ class Collection:
     description: str
     samples: list[Sample]
     coco: dict[str, Any] | None = field(default=None, repr=False)
+    skipped: dict[str, str] = field(default_factory=dict)  # each name, and why
 
 
 def collect(images: Any) -> Collection:
@@ -49,7 +48,7 @@ def collect(images: Any) -> Collection:
         folder = Path(skimage.__file__).parent / "data"
         samples = [Sample(name, str(folder / name)) for name in _PHOTOGRAPHS]
         return Collection("scikit-image's sample photographs", samples)
-    if isinstance(images, str | Path):
+    if isinstance(images, str | Path) and images != "":
         return _from_path(Path(images).expanduser())
     if isinstance(images, Image.Image) or (isinstance(images, Tensor) and images.dim() == 3):
         images = [images]
@@ -127,10 +126,15 @@ def _from_coco(path: Path) -> Collection:
         content = json.loads(path.read_bytes())
         files = {image["id"]: image["file_name"] for image in content["images"]}
         content = {key: content[key] for key in ("images", "annotations", "categories")}
-    except (ValueError, KeyError, TypeError) as error:
+        content["annotations"] = [each for each in content["annotations"] if each.get("bbox")]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is not a COCO annotation file ({error!r}).") from error
     for folder in folders:
-        if any((folder / name).is_file() for name in files.values()):
-            samples = [Sample(name, str(folder / name), coco_id=key) for key, name in files.items()]
-            return Collection(str(path), samples, content)
+        absent = {name for name in files.values() if not (folder / name).is_file()}
+        samples = [
+            Sample(n, str(folder / n), coco_id=key) for key, n in files.items() if n not in absent
+        ]
+        if samples:
+            skipped = {name: f"{folder / name} is annotated but absent." for name in sorted(absent)}
+            return Collection(str(path), samples, content, skipped)
     raise UsageError(f"The images of {path} are in none of {', '.join(map(str, folders))}.")

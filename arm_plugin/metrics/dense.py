@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_area, box_iou
 
+NOT_FINITE = -(1 << 62)  # the label of a pixel whose logits are not finite
+
 
 class Detections(NamedTuple):
     boxes: Tensor  # (n, 4): left, top, right, bottom, in pixels
@@ -53,9 +55,9 @@ def compare_boxes(
 
 
 def same_pixels(first: Tensor, second: Tensor, shift: tuple[float, float]) -> Tensor:
-    """Where two (H, W) label maps agree in their overlap. Label -1 marks non-finite logits."""
+    """Where two (H, W) label maps agree in their overlap."""
     for axis, move in enumerate(map(round, shift)):
         length = max(first.shape[axis] - abs(move), 0)
         first = first.narrow(axis, min(max(-move, 0), first.shape[axis]), length)
         second = second.narrow(axis, min(max(move, 0), second.shape[axis]), length)
-    return (first == second) & (first != -1)
+    return (first == second) & (first != NOT_FINITE)

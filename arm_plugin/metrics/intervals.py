@@ -12,7 +12,8 @@ _Z = 1.959964
 def estimate(tallies: np.ndarray, is_share: bool) -> Figure | None:
     """The ratio of the column sums of (images, 2) totals and counts.
 
-    A share gets Wilson's interval, at the sample size that the spread between images implies.
+    A share gets Wilson's interval for that many images, or for fewer if some outweigh the rest.
+    Never for more: images that agree so far say nothing of the rare one that fails badly.
     """
     tallies = tallies[tallies[:, 1] > 0]
     images = len(tallies)
@@ -26,7 +27,7 @@ def estimate(tallies: np.ndarray, is_share: bool) -> Figure | None:
         return _figure(value, max(value - t * error, 0), value + t * error)
     size = images
     if error > 1e-12:
-        size = min(value * (1 - value) / error**2 * (_Z / t) ** 2, tallies[:, 1].sum())
+        size = min(value * (1 - value) / error**2 * (_Z / t) ** 2, images)
     centre = (value + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
     half = _Z * math.sqrt(value * (1 - value) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
     return _figure(value, max(centre - half, 0), min(centre + half, 1))
@@ -44,8 +45,7 @@ def difference(tallies: np.ndarray, baseline: np.ndarray, is_share: bool) -> Fig
     half = stats.t.ppf(0.975, images - 1) * _standard_error(our_residuals - their_residuals)
     if not is_share:
         return _figure(value, value - half, value + half)
-    if half < 1e-12:  # agreement on every image so far still leaves room for a rare exception
-        half = _Z**2 / (images + _Z**2)
+    half = math.hypot(half, _Z**2 / (images + _Z**2))  # room for such a rare image
     return _figure(value, max(value - half, -1), min(value + half, 1))
 
 

@@ -5,7 +5,12 @@ from typing import Any, Optional
 import torch
 import torch.fx
 from timm.models import generate_default_cfgs, register_model
-from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock, checkpoint_filter_fn
+from timm.models.swin_transformer import (
+    PatchMerging,
+    SwinTransformer,
+    SwinTransformerBlock,
+    checkpoint_filter_fn,
+)
 from torch import Tensor, nn
 
 from arm_plugin.layers.arm import ARMOptions
@@ -25,6 +30,15 @@ def shifted_window_mask(x: Tensor, window: tuple[int, int], shift: tuple[int, in
     columns = wrapped_columns.long().view(1, -1, 1, window[1])
     region = (2 * rows + columns).view(-1, window[0] * window[1])
     return (region[:, :, None] != region[:, None, :]).to(x.dtype) * -100.0
+
+
+class AnySizeMerging(PatchMerging):
+    """Older timm releases pad the wrong side of a map that has one odd side."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.pad(x, [0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2])  # (B, H, W, C)
+        patches = x.unflatten(2, [-1, 2]).unflatten(1, [-1, 2])
+        return self.reduction(self.norm(patches.permute(0, 1, 3, 4, 2, 5).flatten(3)))
 
 
 class TraceableBlock(SwinTransformerBlock):
@@ -56,6 +70,8 @@ class SwinTransformerARM(SwinTransformer):
         options = pop_options(ARMOptions, kwargs)
         super().__init__(*args, strict_img_size=strict_img_size, **kwargs)
         self.patch_embed.dynamic_img_pad = not strict_img_size
+        for stage in self.layers[1:]:
+            extend(stage.downsample, AnySizeMerging)
         blocks = [extend(block, TraceableBlock) for stage in self.layers for block in stage.blocks]
         attach_arm(blocks, SwinARMBlock, options, default_count=len(self.layers[0].blocks))
         guard_loading(self)

@@ -68,7 +68,9 @@ class Backbone(BaseModule):
         weights = fetch_weights(name)
         prefix = "image_encoder" if source["type"] == "Pretrained_Part" else source.get("prefix")
         if prefix:
-            weights = layouts.under(f"{prefix.rstrip('.')}.", weights) or weights
+            if not (inner := layouts.under(f"{prefix.rstrip('.')}.", weights)):
+                raise CheckpointError(f"{name} has no key under {prefix!r}: {some_of(weights)}.")
+            weights = inner
         try:
             unused = self.load_state_dict(weights, strict=False).unexpected_keys
         except CheckpointError as error:

@@ -1,5 +1,6 @@
-"""Hooks for detectors and segmenters."""
+"""Keeps a detector or segmenter from training on after a file of which it could use nothing."""
 
+from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -9,18 +10,59 @@ from timm.utils import unwrap_model
 
 from arm_plugin.errors import CheckpointError
 from arm_plugin.models import layouts
+from arm_plugin.models.weights import read_weights
+from arm_plugin.openmmlab.backbone import Backbone
+from arm_plugin.openmmlab.sources import ANY_LAYOUT
+
+_STOCK_FAMILIES = {"SwinTransformer": "Swin", "VisionTransformer": "ViT", "ResNet": "ResNet"}
 
 
 @HOOKS.register_module()
-class CheckLoadFromHook(Hook):
-    """mmengine would train on after a `load_from` file of which it could use nothing."""
+class StartingWeightsHook(Hook):
+    """The hosts only log a misfit, and mmseg's Swin not even that."""
+
+    def before_run(self, runner: Runner) -> None:
+        backbone = unwrap_model(runner.model).backbone
+        whole = str(runner.cfg.get("load_from") or "")
+        if whole and "://" not in whole and layouts.under("backbone.", read_weights(whole)):
+            backbone._is_init = True  # no download of weights that this file replaces
+        elif not backbone._is_init and type(backbone).__name__ in _STOCK_FAMILIES:
+            _read_any_layout(backbone)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        weights = checkpoint.get("state_dict", checkpoint)
-        parts = dict(unwrap_model(runner.model).named_children())
-        if not any(key.removeprefix("module.").partition(".")[0] in parts for key in weights):
+        model = unwrap_model(runner.model)
+        own = model.state_dict().keys()
+        given = {key.removeprefix("module.") for key in checkpoint.get("state_dict", checkpoint)}
+        if runner.cfg.get("resume") and (differing := own - given):
             raise CheckpointError(
-                f"load_from needs a whole model, and this file seems to hold "
-                f"{layouts.describe(weights)}. Name a backbone's weights in "
+                f"This checkpoint is of another model: it lacks {layouts.some_of(differing)}. "
+                "To start from its weights, use load_from instead of resuming."
+            )
+        fits = not own.isdisjoint(given)
+        if any(key.startswith("backbone.") for key in given):
+            keys = {key for key in own if key.startswith("backbone.")}
+            # Our backbones convert what they are given, and check it themselves.
+            fits = isinstance(model.backbone, Backbone) or len(keys & given) > len(keys) / 2
+        if not fits:
+            raise CheckpointError(
+                f"load_from needs a whole model like the config's, and this file seems to hold "
+                f"{layouts.describe(given)}. Name a backbone's weights in "
                 "model.backbone.init_cfg.checkpoint."
             )
+
+
+def _read_any_layout(backbone: Any) -> None:
+    """A baseline must start from the same file as its twin with ARM."""
+    start = backbone.init_cfg if isinstance(backbone.init_cfg, dict) else {}
+    path = str(start.get("checkpoint", ""))
+    if not Path(path).is_file() or start.get("prefix") or start.get("type") != "Pretrained":
+        return
+    weights, name = read_weights(path), type(backbone).__name__
+    layout, has_arm = layouts.detect(weights), any(".arm." in key for key in weights)
+    if layout is None or layout.family != _STOCK_FAMILIES[name] or has_arm:
+        raise CheckpointError(
+            f"{name} cannot load {path}, which seems to hold {layouts.describe(weights)}"
+            f"{', with ARM' if has_arm else ''}."
+        )
+    start["checkpoint"] = ANY_LAYOUT + path
+    backbone.convert_weights = False

@@ -16,6 +16,7 @@ from arm_plugin.models import layouts
 from arm_plugin.models.convert import for_openmmlab
 from arm_plugin.models.weights import read_weights
 
+ANY_LAYOUT = "any-layout://"
 _MODEL_ZOOS = {
     "torchvision": checkpoint.get_torchvision_models,
     "open-mmlab": checkpoint.get_external_models,
@@ -62,10 +63,10 @@ def _download(url: str) -> Path:
     return path
 
 
-@CheckpointLoader.register_scheme(prefixes="timm://")
-def load_from_timm(filename: str, map_location: Any = None) -> dict[str, Any]:
-    """Lets the hosts' own backbones start from timm's weights, as the baselines do."""
-    weights = fetch_weights(filename)
+@CheckpointLoader.register_scheme(prefixes=("timm://", ANY_LAYOUT))
+def load_converted(filename: str, map_location: Any = None) -> dict[str, Any]:
+    """Lets the hosts' own backbones start from other hosts' weights, as the baselines do."""
+    weights = layouts.backbone_of(fetch_weights(filename.removeprefix(ANY_LAYOUT)))
     layout = layouts.detect(weights)
     if layout is None:
         raise CheckpointError(f"{filename} holds {layouts.describe(weights)}.")

@@ -44,7 +44,9 @@ def _read(path: Path) -> Config:
     finally:
         if variable is not None:
             os.environ["DATA_ROOT"] = variable
-    if variable and "data_root" in config and "$DATA_ROOT" in config.text:
+    # The text holds the bases first, so the last assignment is the one that counts.
+    assignments = re.findall(r"^data_root *=.*", config.text, re.M)
+    if variable and assignments and "$DATA_ROOT" in assignments[-1]:
         _move_data(config, variable)
     return config
 

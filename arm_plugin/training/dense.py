@@ -1,10 +1,13 @@
 """What a launch adds for detectors and segmenters. It reads configs, and imports no host."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.logging import print_log
 from mmengine.registry import DATASETS
 from mmengine.runner import Runner
 
@@ -31,6 +34,11 @@ def draw_predictions(config: Config, folder: str) -> None:
         config.visualizer.save_dir = folder
 
 
+def check_amp(config: Config) -> None:
+    if config.get("default_scope") == "mmdet" and get_device() == "cpu":
+        raise UsageError("--amp needs a GPU for a detector: mmcv's CPU operators have no bfloat16.")
+
+
 def check_batch(runner: Runner) -> None:
     """UperNet pools to 1×1 before a BatchNorm, which then needs a second image."""
     types = [part.get("type") for part in sections(runner.cfg.model)]
@@ -47,7 +55,10 @@ def check_classes(config: Config, split: str) -> None:
             classes = list(dataset.get("metainfo", {}).get("classes") or _coco_classes())
             if not dataset.get("backend_args") and "://" not in (dataset.get("data_root") or ""):
                 _check_categories(Path(dataset.get("data_root") or "", dataset.ann_file), classes)
-            _check_heads(config.model, len(classes))
+            _check_heads(config.model.get("roi_head"), len(classes))
+        elif classes := dataset.get("metainfo", {}).get("classes"):
+            heads = [config.model.get(name) for name in ("decode_head", "auxiliary_head")]
+            _check_heads(heads, len(classes))
 
 
 def _coco_classes() -> tuple[str, ...]:
@@ -70,12 +81,15 @@ def _check_categories(path: Path, classes: list[str]) -> None:
             f"{path} {fault}. Give each dataset metainfo=dict(classes=…) in the file's order: "
             f"{', '.join(map(repr, names[:10]))}{', …' if len(names) > 10 else ''}"
         )
+    if unused := set(names) - set(classes):
+        message = f"The config leaves out the classes {some_of(unused)} of {path}."
+        print_log(message, "current", logging.WARNING)
 
 
-def _check_heads(model: Any, count: int) -> None:
-    for head in sections(model.get("roi_head")):
+def _check_heads(heads: Any, count: int) -> None:
+    for head in sections(heads):
         if head.get("num_classes", count) != count:
             raise UsageError(
                 f"The data has {count} classes and {head.get('type')} {head.num_classes}. "
-                "Set num_classes in every bbox_head and mask_head."
+                "Set num_classes in every head."
             )

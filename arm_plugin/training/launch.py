@@ -33,6 +33,7 @@ def train(
     """Train, and return the folder of the results. `resume` is a checkpoint or "auto"."""
     _place(config, work_dir)
     if amp:
+        dense.check_amp(config)
         on_cpu = get_device() == "cpu"
         config.optim_wrapper.type = "CpuAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"
     if auto_scale_lr:
@@ -43,6 +44,7 @@ def train(
         _resume(config, resume)
     import_modules(config)
     dense.check_classes(config, "train")
+    dense.check_classes(config, "val")
     with _runner(config, launcher) as runner:
         dense.check_batch(runner)
         backbone = getattr(unwrap_model(runner.model), "backbone", None)
@@ -74,6 +76,7 @@ def test(
     for start in ("pretrained", "checkpoint_path"):  # no download of weights that we replace
         config.model.backbone.pop(start, None)
     if amp:
+        dense.check_amp(config)
         config.test_cfg.fp16 = True
     import_modules(config)
     dense.check_classes(config, "test")

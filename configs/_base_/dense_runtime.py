@@ -3,7 +3,7 @@ custom_imports = dict(imports=["arm_plugin.openmmlab"])
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="SafeCheckpointHook", max_keep_ckpts=3),
-    load_from=dict(type="CheckLoadFromHook"),
+    starting_weights=dict(type="StartingWeightsHook"),
 )
 env_cfg = dict(
     mp_cfg=dict(mp_start_method="fork", opencv_num_threads=0), dist_cfg=dict(backend="nccl")

@@ -37,7 +37,11 @@ def test_an_imagenet_c_folder(tmp_path):
     assert found["mce"] == pytest.approx(
         np.mean([60 / error for error in ALEXNET.values()]), abs=1e-3
     )
-    assert found["comparable"] and "3 of ImageNet-C's 50,000" in str(report)
+    assert not found["comparable"] and "not ImageNet's" in str(report)
+    wide = audit(
+        lambda x: torch.nn.functional.pad(model(x), [0, 997]), images, corruptions=tmp_path
+    )
+    assert wide.models[0]["corruptions"]["comparable"] and "3 of ImageNet-C's 50,000" in str(wide)
 
     (tmp_path / "fog").rename(tmp_path / "mist")
     found = audit(model, images, corruptions=tmp_path).models[0]["corruptions"]

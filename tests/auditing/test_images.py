@@ -1,3 +1,4 @@
+import json
 import unicodedata
 
 import numpy as np
@@ -100,7 +101,14 @@ def test_files_as_people_keep_them_give_the_figures_of_clean_ones(tmp_path):
         "3 broken.jpg",
     ):
         (tmp_path / "kept" / stray).write_bytes(b"not an image")
+    (tmp_path / "kept/loop").symlink_to(tmp_path / "kept")
     clean, kept = (audit(corner, tmp_path / name, **OPTIONS) for name in ("clean", "kept"))
+    opened = [
+        Image.open(path)
+        for path in sorted(tmp_path.glob("kept/[0-9] *"))
+        if "broken" not in path.name
+    ]
+    assert audit(corner, opened, **OPTIONS).models == clean.models
     assert kept.models == clean.models and kept.to_dict()["images"]["count"] == 10
     assert [each["name"] for each in kept.to_dict()["images"]["skipped"]] == ["3 broken.jpg"]
     assert "Skipped 1" in str(kept) and "3 broken.jpg" in str(kept)
@@ -127,6 +135,7 @@ def test_folders_answer_to_ids_words_and_indices():
     assert [names.label([folder]) for folder in folders] == [1, 1, 1, 1, 2, None]
     assert names.label(["val", "goldfish", "day 1"]) == 1
     assert ClassNames(["b", "Café"]).label([unicodedata.normalize("NFD", "café")]) == 1
+    assert names.label(["2023", "10"]) is None
     assert ClassNames(["1", "0"]).label(["0"]) == 1
 
 
@@ -158,3 +167,31 @@ def test_images_in_memory_equal_their_files(tmp_path):
         for images in (tmp_path / "a.png", smooth(40, 60), pixels)
     )
     assert file == image == pytest.approx(tensor, abs=0.02)
+
+
+def test_numbered_folders_that_are_no_indices_go_in_sorted_order(tmp_path):
+    known.save(known.squares(3), tmp_path, ["1/a.png", "2/a.png", "3/a.png"])
+    assert audit(known.colour_classifier, tmp_path).models[0]["accuracy"]["value"] == 1
+
+
+def test_a_small_input_is_not_cropped(tmp_path):
+    seen = []
+    smooth(32, 32).save(tmp_path / "a.png")
+    audit(lambda x: seen.extend(x) or corner(x), tmp_path, **OPTIONS)
+    assert np.array_equal((255 * seen[1]).round().permute(1, 2, 0), smooth(32, 32))
+
+
+def test_a_float_tiff_is_named_and_not_read_as_black(tmp_path):
+    Image.new("F", (9, 9), 0.5).save(tmp_path / "a.tif")
+    with pytest.raises(UsageError, match="a.tif cannot be read: 32-bit"):
+        audit(corner, tmp_path)
+
+
+def test_coco_with_absent_files_and_annotations_without_boxes(tmp_path):
+    known.save(known.squares(1), tmp_path, ["7.png"])
+    images = [dict(id=index, file_name=f"{index}.png") for index in range(50)]
+    labels = [dict(image_id=7, category_id=1, **box) for box in ({}, dict(bbox=[38, 40, 13, 13]))]
+    content = dict(images=images, annotations=labels, categories=[dict(id=1, name="square")])
+    (tmp_path / "labels.json").write_text(json.dumps(content), "utf-8-sig")
+    report = audit(known.steady_detector, tmp_path / "labels.json", limit=1).to_dict()
+    assert report["models"][0]["delta_ap"]["ap"] == 1 and len(report["images"]["skipped"]) == 49

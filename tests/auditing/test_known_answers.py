@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torchvision.transforms import Normalize
 
 from arm_plugin import audit
 from arm_plugin.auditing.measures import Plan
@@ -120,27 +121,38 @@ def test_delta_ap(scale, tmp_path):
 
 def test_delta_names_the_layer_that_subsamples():
     circular = dict(kernel_size=3, padding=1, padding_mode="circular")
-    layers = [nn.Conv2d(3, 4, **circular), nn.ReLU(), nn.Conv2d(4, 4, stride=2, **circular)]
+    layers = [
+        nn.Conv2d(3, 4, **circular),
+        nn.ReLU(),
+        nn.Conv2d(4, 4, stride=2, **circular),
+        nn.BatchNorm2d(4),
+    ]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     (found,) = audit(model, torch.rand(2, 3, 32, 32)).models
-    assert [each["layer"] for each in found["delta"]] == ["0", "1", "2"]
-    assert [each["value"] > 0.1 for each in found["delta"]] == [False, False, True]
+    assert [each["layer"] for each in found["delta"]] == ["0", "1", "2", "3"]
+    assert [each["value"] > 0.1 for each in found["delta"]] == [False, False, True, True]
+    assert [each["own"] > 0 for each in found["delta"]] == [False, False, True, False]
     assert found["losing_layers"] == ["2"] and model.training
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "first", "last"),
+    ("name", "size", "first", "losing"),
     [
-        ("swin_t_arm", dict(embed_dim=8, depths=(2, 2), num_heads=(1, 1)), "patch_embed", "norm"),
-        ("deit_t_arm", dict(embed_dim=12, depth=2), "patch_embed", "norm"),
-        ("resnet20_cifar", dict(), "conv1", "layer3.2"),
+        (
+            "swin_t_arm",
+            dict(embed_dim=8, depths=(2, 2), num_heads=(1, 1)),
+            "patch_embed",
+            {"patch_embed"},
+        ),
+        ("deit_t_arm", dict(embed_dim=12, depth=2), "patch_embed", {"patch_embed"}),
+        ("resnet20_cifar", dict(), "conv1", {"layer2.0", "layer3.0"}),
     ],
 )
-def test_delta_reads_tokens_and_maps_in_either_order(name, size, first, last):
+def test_delta_reads_tokens_and_maps_in_either_order(name, size, first, losing):
     model = timm.create_model(name, **size)
     (found,) = audit(model, torch.rand(1, 3, 80, 80), size=64, ood=False).models
-    assert [found["delta"][index]["layer"] for index in (0, -1)] == [first, last]
-    assert found["losing_layers"][0] in ("patch_embed", "layer2.0", "layer3.0")
+    assert found["delta"][0]["layer"] == first and len(found["delta"]) > 3
+    assert set(found["losing_layers"]) >= losing and "norm" not in found["losing_layers"]
 
 
 def test_aps_has_no_delta_and_no_circular_flip():
@@ -193,3 +205,46 @@ def test_a_detector_that_finds_nothing_has_no_consistency_and_fails_a_floor(tmp_
 def test_a_mistake_names_its_cause(model, images, options, cause):
     with pytest.raises(UsageError, match=cause):
         audit(model, images, **options)
+
+
+def test_a_function_in_training_mode_is_refused_before_it_changes_anything():
+    model = timm.create_model("resnet20_cifar")
+    with pytest.raises(UsageError, match="Call .eval"):
+        audit(lambda x: model(x), torch.rand(1, 3, 32, 32))
+    assert model.bn1.num_batches_tracked == 0
+    model.eval()
+    assert audit(lambda x: model(x), torch.rand(1, 3, 32, 32)).models[0]["weights"] == "untrained"
+
+
+def test_delta_looks_inside_a_wrapper():
+    model = nn.Sequential(Normalize(0.5, 0.5), timm.create_model("resnet20_cifar"))
+    (found,) = audit(model, torch.rand(1, 3, 32, 32), ood=False).models
+    assert set(found["losing_layers"]) == {"1.layer2.0", "1.layer3.0"}
+
+
+def graded(x):
+    return x[:, :, 42, 40:44].flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("plain", "other"),
+    [
+        (graded, lambda x: graded(x).softmax(1).half()),
+        (graded, lambda x: {"logits": graded(x).numpy()}),
+        (graded, lambda x: graded(x)[..., None, None]),
+        (known.steady_segmenter, lambda x: list(known.steady_segmenter(x) - 1)),
+        (known.steady_segmenter, lambda x: torch.stack([0.3 - x.sum(1), x.sum(1) - 0.3], -1)),
+    ],
+)
+def test_other_forms_of_the_same_answer_give_the_same_figures(plain, other):
+    (change,) = audit([plain, other], known.squares(3), ood=False).to_dict()["differences"]
+    for measure in {"consistency", "probability_spread"} & change.keys():
+        assert values(change[measure]) == pytest.approx(
+            dict(circular=0, crop=0, subpixel=0), abs=1e-3
+        )
+
+
+@pytest.mark.parametrize("box", [[0.1, 0.2, 0.5, 0.6], [40.0, 40, 13, 13]])
+def test_boxes_in_another_format_are_refused(box):
+    with pytest.raises(UsageError, match="not corners in pixels"):
+        audit(lambda x: [dict(boxes=[box], scores=[1], labels=[0])] * len(x), known.squares(1))

@@ -45,7 +45,7 @@ def test_fail_below(capsys, monkeypatch):
     command = ["audit", "resnet20_cifar_aps", "--no-ood", "--fail-below"]
     assert main([*command, "circular=1"]) == 0
     monkeypatch.setattr(timm.models.ResNet, "forward", lambda _, x: torch.randn(len(x), 10))
-    assert main([*command, "0.9"]) == 3
+    assert main([*command, "crop=0.9", "--fail-below", "0"]) == 3
     assert "crop consistency is 0." in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main([*command, "95"])

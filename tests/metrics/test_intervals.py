@@ -21,13 +21,20 @@ def test_more_pairs_that_say_the_same_do_not_narrow_it():
     assert estimate(tallies(100 * outcomes, 100), True) == estimate(tallies(outcomes, 1), True)
 
 
-def test_it_covers_the_truth_when_images_differ_in_steadiness():
+@pytest.mark.parametrize("images", [5, 30, 100])
+def test_it_covers_the_truth_when_images_differ_in_steadiness(images):
     random = np.random.default_rng(0)
-    covered = 0
-    for _ in range(1000):
-        found = estimate(tallies(random.binomial(8, random.beta(1.8, 0.2, 100)), 8), True)
-        covered += found["low"] <= 0.9 <= found["high"]
-    assert 930 <= covered <= 975
+    covered = np.zeros(3)
+    for _ in range(400):
+        pairs = tallies(random.binomial(8, random.beta(1.8, 0.2, images)), 8)
+        pixels = tallies(
+            random.binomial(10**5, np.where(random.random(images) < 0.02, 0.5, 0.99)), 10**5
+        )
+        perfect = tallies(np.full(images, 10**5), 10**5)
+        found = estimate(pairs, True), estimate(pixels, True), difference(perfect, pixels, True)
+        truths = 0.9, 0.9802, 0.0198
+        covered += [f["low"] <= truth <= f["high"] for f, truth in zip(found, truths, strict=True)]
+    assert (covered >= 0.94 * 400).all()
 
 
 def test_means_and_paired_differences_are_students():

@@ -10,10 +10,16 @@ from timm.data import ImageNetInfo, create_transform, resolve_data_config
 @pytest.mark.slow
 # timm tests these weights at 288 px. At 224 more of each map feels the circular border.
 @pytest.mark.parametrize(
-    ("depth", "side", "loss"), [(18, 288, 0.02), (18, 224, 0.04), (50, 224, 0.02)]
+    ("depth", "side", "every", "loss"),
+    [
+        (18, 288, 1, 0.02),
+        (50, 224, 10, None),  # too few images to judge accuracy by
+        pytest.param(18, 224, 1, 0.04, marks=pytest.mark.exhaustive),
+        pytest.param(50, 224, 1, 0.02, marks=pytest.mark.exhaustive),
+    ],
 )
 @torch.no_grad()
-def test_stock_weights_become_invariant_and_stay_accurate(depth, side, loss, real_data):
+def test_stock_weights_become_invariant_and_stay_accurate(depth, side, every, loss, real_data):
     stock, ours = (
         timm.create_model(f"{name}.a1_in1k", pretrained=True)
         .eval()
@@ -23,7 +29,7 @@ def test_stock_weights_become_invariant_and_stay_accurate(depth, side, loss, rea
     preprocessing = resolve_data_config(model=ours, use_test_size=side == 288)
     assert preprocessing["input_size"] == (3, side, side)
     transform = create_transform(**preprocessing)
-    files = sorted((real_data / "imagenet").glob("*/*.JPEG"))
+    files = sorted((real_data / "imagenet").glob("*/*.JPEG"))[::every]
     ids = ImageNetInfo().label_names()
     labels = torch.tensor([ids.index(file.parent.name) for file in files])
     shifts = torch.randint(1, 33, (len(files), 2)).tolist()
@@ -41,4 +47,4 @@ def test_stock_weights_become_invariant_and_stay_accurate(depth, side, loss, rea
     stock_top1, our_top1 = ((found == labels).float().mean() for found in (by_stock, by_ours))
     print(f"ResNet-{depth} at {side} px: top-1 {stock_top1:.2%} stock, {our_top1:.2%} APS")
     assert torch.equal(by_ours, by_ours_rolled)
-    assert our_top1 >= stock_top1 - loss
+    assert loss is None or our_top1 >= stock_top1 - loss

@@ -5,6 +5,7 @@ import importlib
 import timm
 import torch
 from mmengine.config import ConfigDict
+from mmengine.registry import DefaultScope
 
 from arm_plugin.training.config import load_config, sections
 
@@ -41,7 +42,8 @@ BACKBONES = [*ARM_BACKBONES, ("mmdet", "ResNetAPS"), ("mmseg", "ResNetAPS")]
 def build(host, kind, stock=False, **arguments):
     registry = importlib.import_module(f"{host}.registry").MODELS
     settings = ConfigDict(type=STOCK[kind] if stock else kind, **SIZES[kind] | arguments)
-    backbone = registry.build(settings)
+    with DefaultScope.overwrite_default_scope(host):
+        backbone = registry.build(settings)
     backbone.eval()  # the hosts' eval() returns None
     return backbone
 

@@ -18,7 +18,7 @@ def test_a_config_with_its_checkpoint(name, roots, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     detects, root = name.startswith("coco"), roots[name.partition("/")[0]]
     config = narrowed(name, root)
-    for part in sections(config.test_dataloader):
+    for part in sections([config.test_dataloader, config.test_pipeline]):
         if "scale" in part:
             part.scale = (96, 64)
     config.dump("small.py")

@@ -58,9 +58,7 @@ def settings(thing):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_config_loads_plainly_and_builds_in_full(name):
     config = Config.fromfile(str(find_config(name)))
-    with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
-        # The hosts read their drop-path rates out of a tensor.
-        patch.setattr(torch, "linspace", lambda *a, _=torch.linspace: _(*a, device="cpu"))
+    with torch.device("meta"):
         model = build(config)
     assert type(model.backbone).__name__ == config.model.backbone.type
     assert config.model.backbone.init_cfg.checkpoint.startswith("timm://")

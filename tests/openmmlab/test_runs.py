@@ -20,7 +20,7 @@ from arm_plugin.cli.main import main
 from arm_plugin.models.weights import read_weights
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.training.config import load_config
-from tests.openmmlab.small import build_timm, narrowed, pretrained
+from tests.openmmlab.small import STOCK, build_timm, narrowed, pretrained
 from tests.training.commands import ROOT, figures, free_port, run
 
 MASK_RCNN = "coco/mask-rcnn_swin-t-arm_fpn_ms-1x"
@@ -152,7 +152,28 @@ def test_two_cpu_ranks_with_checkpointed_blocks(name, roots, tmp_path):
     assert any(value.any() for key, value in first.items() if key.endswith(".arm.gate"))
 
 
-def test_the_page_on_ones_own_data(roots, command, tmp_path):
+@pytest.mark.parametrize("name", ["coco/mask-rcnn_swin-t_fpn_ms-1x", "ade20k/upernet_deit-s"])
+def test_a_baseline_starts_from_the_file_that_its_twin_takes(name, roots, command, tmp_path):
+    twin = str(written(re.sub("(swin-t|deit-s)", r"\1-arm", name), roots, tmp_path))
+    kind = load_config(twin, []).model.backbone.type
+    frozen = ["--cfg-options", "optim_wrapper.optimizer.lr=0"]
+    stock = f"model.backbone.type={STOCK[kind]}"
+    command("train", twin, *frozen, stock)
+    baseline = last_checkpoint(tmp_path)
+    started = read_weights(baseline)["backbone.patch_embed.projection.weight"]
+    assert started.equal(read_weights(tmp_path / "stock.safetensors")["patch_embed.proj.weight"])
+
+    assert "use load_from instead" in command("train", twin, "--resume", status=1)
+    (tmp_path / "stock.safetensors").unlink()
+    assert "starts closed" in command(
+        "train", twin, "--work-dir", "on", *frozen, f"load_from={baseline}"
+    )
+    save_file(build_timm(kind).state_dict(), tmp_path / "stock.safetensors")
+    assert "with ARM" in command("train", twin, *frozen, stock, status=1).splitlines()[-1]
+
+
+def test_the_page_on_ones_own_data(roots, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_ROOT", "data/coco")  # the page's own root comes first
     page = (ROOT / "docs/own-data.md").read_text()
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     for split, folder in (("train2017", "train"), ("val2017", "val")):
@@ -179,6 +200,7 @@ def test_the_page_on_ones_own_data(roots, command, tmp_path):
     for option, cause in [
         (f"{classes}=cat,Dog", "lacks the classes Dog"),
         (f"{classes}=dog,cat", "orders the classes otherwise"),
+        (f"{classes.replace('train', 'val')}=dog,cat", "val.json orders the classes otherwise"),
         ("model.roi_head.mask_head.num_classes=80", "2 classes and FCNMaskHead 80"),
         ("train_dataloader.dataset.ann_file=../../pets.py", "not a COCO annotation file"),
     ]:
@@ -192,6 +214,14 @@ def test_the_page_on_ones_own_data(roots, command, tmp_path):
         (UPERNET, "train --data-root nowhere", "nowhere/images"),
         (UPERNET, "train --cfg-options train_dataloader.batch_size=1", "batch_size of 2 or more"),
         (MASK_RCNN, "train --cfg-options load_from=stock.safetensors", "init_cfg.checkpoint"),
+        (MASK_RCNN, "train --cfg-options load_from=small.py", "cut short, damaged"),
+        (MASK_RCNN, "train --cfg-options model.backbone.init_cfg.prefix=techer", "no key under"),
+        (MASK_RCNN, "train --amp", "--amp needs a GPU"),
+        (
+            UPERNET,
+            "train --cfg-options val_dataloader.dataset.metainfo.classes=a,b",
+            "2 classes and",
+        ),
         (MASK_RCNN, "test stock.safetensors --tta", "--tta needs tta_model"),
         (MASK_RCNN, "test stock.safetensors", "does not fit the config's model"),
     ],

@@ -32,6 +32,7 @@ _training = [
 train_dataloader = _loader("training", 2, "InfiniteSampler", _training)
 val_dataloader = _loader("validation", 1, "DefaultSampler", [_resize(1), _labels])
 test_dataloader = val_dataloader
+test_pipeline = val_dataloader["dataset"]["pipeline"]  # for the hosts' inference functions
 val_evaluator = dict(type="IoUMetric", iou_metrics=["mIoU"])
 test_evaluator = val_evaluator
 

@@ -52,6 +52,7 @@ train_dataloader = dict(
 )
 val_dataloader = _loader("val", 1, _evaluation, test_mode=True)
 test_dataloader = val_dataloader
+test_pipeline = val_dataloader["dataset"]["pipeline"]  # for the hosts' inference functions
 val_evaluator = dict(
     type="CocoMetric",
     ann_file=f"{data_root}/annotations/instances_val2017.json",
