@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from arm_plugin import models
+from arm_plugin.version import __version__
 
 if TYPE_CHECKING:
     from arm_plugin.auditing import audit as audit
 
-__version__ = "0.1.0"
 __all__ = ["__version__", "models"]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from arm_plugin import __version__
+from arm_plugin.version import __version__
 
 # The distributions that install the same files, by the name under which those are imported.
 _RIVALS = {

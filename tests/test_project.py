@@ -36,7 +36,7 @@ def test_imports_point_down(part):
     files = [*ROOT.glob(f"arm_plugin/{part}/*.py"), *ROOT.glob(f"arm_plugin/{part}.py")]
     names = [name for file in files for name in imports(file)]
     assert names
-    ours = {name[1] for name in names if name[0] == "arm_plugin"} - {part, "__version__"}
+    ours = {name[1] for name in names if name[0] == "arm_plugin"} - {part, "version"}
     assert [other for other in ours if ROW_OF[other] >= ROW_OF[part]] == []
     packages = {name[0] for name in names}
     assert part in ("training", "openmmlab") or "mmengine" not in packages

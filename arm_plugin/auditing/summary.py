@@ -10,11 +10,11 @@ import PIL
 import timm
 import torch
 
-from arm_plugin import __version__
 from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.measures import is_share
 from arm_plugin.data.collection import Collection
 from arm_plugin.metrics.intervals import difference, estimate
+from arm_plugin.version import __version__
 
 FORMAT = 1
 ENOUGH_IMAGES = 100

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from arm_plugin import __version__
 from arm_plugin.cli import audit, runs, utilities
 from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.version import __version__
 
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
 _OTHER_EXTRAS = {
