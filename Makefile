@@ -25,7 +25,7 @@ test-openmmlab:
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -e ".[train]"
+	.venv/bin/python -m pip install -e ".[audit,train]"
 	touch $@
 
 $(NOX):

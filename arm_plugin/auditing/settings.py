@@ -50,6 +50,8 @@ class Settings:
         if isinstance(self.classes, str | Path):
             raise UsageError(f"classes={self.classes!r} must be a list of names.")
         if self.classes is not None:
+            if len(self.classes) == 0:
+                raise UsageError("classes holds no names.")
             object.__setattr__(self, "classes", [str(name) for name in self.classes])
         if not 0 <= self.confident <= 1:
             raise UsageError(f"confident={self.confident!r} must be a score from 0 to 1.")

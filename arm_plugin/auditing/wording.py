@@ -124,6 +124,8 @@ def findings(data: dict[str, Any]) -> list[tuple[str, list[str]]]:
     found = []
     for model, difference in zip(data["models"], [None, *data["differences"]], strict=True):
         lines = [verdict(model, data), comparison(difference) if difference else ""]
+        if model.get("box_jitter"):
+            lines.append("A box stays only at IoU > 0.9, which small boxes lose easily.")
         if model.get("losing_layers"):
             lines.append(f"Stability is lost most at {', '.join(model['losing_layers'])}.")
         lines += [*model["notes"], look_up(model, "corruptions/note")]

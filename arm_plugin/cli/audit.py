@@ -87,8 +87,7 @@ def _audit(args: argparse.Namespace) -> int:
     names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.classes:
-        lines = Path(args.classes).read_text("utf-8-sig", errors="replace").splitlines()
-        options["classes"] = [line.strip() for line in lines if line.strip()]
+        options["classes"] = _read_names(Path(args.classes))
 
     report = audit(models, args.images, **options)
     if args.json:
@@ -101,6 +100,13 @@ def _audit(args: argparse.Namespace) -> int:
     for failure in failures:
         print(f"arm-plugin: {failure}", file=sys.stderr)
     return BELOW_FLOOR if failures else 0
+
+
+def _read_names(path: Path) -> list[str]:
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
 def _check_writable(path: Path) -> None:

@@ -87,11 +87,14 @@ def test_a_pretrained_name_on_real_class_folders(real_data):
         ("resnet20_cifar --images empty", "holds no image"),
         ("resnet20_cifar --json empty", "Cannot write a report"),
         ("resnet20_cifar --corruptions empty", "no ImageNet-C folder"),
+        ("resnet20_cifar --classes names.txt", "names.txt is not UTF-8"),
+        ("resnet20_cifar --classes /dev/null", "no names"),
         ("resnet20_cifar --limit 0", "limit=0"),
     ],
 )
 def test_a_mistake_ends_in_one_line(arguments, cause, capsys, tmp_path):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "names.txt").write_text("café", "utf-16")
     save_file({"weight": torch.ones(1)}, "bare.safetensors")
     assert main(["audit", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -103,3 +106,7 @@ def test_without_its_extra_it_says_what_to_install():
     assert "arm-plugin[audit]" in run(
         sys.executable, "-c", script, "audit", "resnet20_cifar", status=1
     )
+
+
+def test_it_prints_to_a_stream_without_greek():
+    assert "measure ? by layer" in arm_plugin("audit", "--help", PYTHONIOENCODING="ascii")
