@@ -3,10 +3,12 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import io
 import platform
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from typing import NamedTuple
 
 import torch
@@ -81,7 +83,8 @@ def _import_problems() -> Iterator[Problem]:
         probes.append("mmcv._ext")
     for module in probes + hosts:
         try:
-            with warnings.catch_warnings():
+            # The hosts remark on optional parts as they load, which is no fault.
+            with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
                 importlib.import_module(module)
         except Exception as error:  # the hosts refuse an mmcv by assertion

@@ -2,6 +2,7 @@
 
 import sys
 
+import mmdet
 import pytest
 
 from tests.training.commands import run
@@ -17,6 +18,8 @@ DOCTOR = "import sys; {}; from arm_plugin.cli.main import main; sys.exit(main(['
     ],
 )
 def test_a_wrong_mmcv_is_named_with_its_cure(damage, cause, cure):
+    if "refuses" in cause and not hasattr(mmdet, "mmcv_maximum_version"):
+        pytest.skip("the OneDL fork takes any mmcv")
     output = run(sys.executable, "-c", DOCTOR.format(damage), status=1)
     assert output.count(cause) == 1 and cure in output
 
