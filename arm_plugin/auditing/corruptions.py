@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.measures import top_class
@@ -55,9 +54,7 @@ class Corruptions:
     def measure(self, skipped: dict[str, str]) -> list[dict[str, Any]]:
         """One result for each model. Unreadable files are added to `skipped`."""
         tallies: list[dict[str, list[tuple[int, int]]]] = [defaultdict(list) for _ in self.models]
-        hidden = None if self.settings.progress else True
-        bar = tqdm(self.samples, "Corruptions", unit="image", delay=1, leave=False, disable=hidden)
-        for index, sample in enumerate(bar):
+        for index, sample in enumerate(self.settings.with_progress(self.samples, "Corruptions")):
             views_by_framing: dict[Framing, dict[str, list[Tensor]]] = {}
             for model, own in zip(self.models, tallies, strict=True):
                 if model.framing not in views_by_framing:

@@ -46,17 +46,20 @@ class Examination:
         if isinstance(answer, Detections):
             check_box_format(answer)
         self.classifies = subject.task == "classification"
-        whole = Framing(limits=(4 * settings.size, settings.size)) if settings.size else None
-        whole = whole or Framing(limits=(_LONGEST_SIDE,) * 2, enlarge=False)
+        if settings.size:
+            whole = Framing(limits=(4 * settings.size, settings.size))
+        else:
+            whole = Framing(limits=(_LONGEST_SIDE,) * 2, enlarge=False)
         self.framing = subject.framing or (square if self.classifies or as_given else whole)
         on_cpu = subject.device == "cpu"
         usual_batch = (8 if on_cpu else 128) if self.classifies else (1 if on_cpu else 4)
         subject.batch_size = settings.batch_size or usual_batch
 
-        self.names = ClassNames(subject.classes or [])
         if self.classifies:
             self.names = labels.name_classes(subject, len(answer), collection.samples)
             labels.note_unmatched(subject, self.names, collection.samples)
+        else:
+            self.names = ClassNames(subject.classes or [])
         self.categories: dict[int, int] = {}
         if subject.task == "detection" and collection.coco and settings.ap_offset:
             self.categories = labels.category_ids(subject, collection.coco)

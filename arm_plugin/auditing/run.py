@@ -2,13 +2,10 @@
 
 import dataclasses
 import importlib
-import itertools
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from arm_plugin.auditing.corruptions import Corruptions
 from arm_plugin.auditing.examination import Case, Examination
@@ -59,9 +56,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
             Corruptions(settings, collection.samples, models) if settings.corruptions else None
         )
 
-        hidden = None if settings.progress else True  # None hides it outside a terminal
-        bar = tqdm(chosen, "Auditing", unit="image", delay=1, leave=False, disable=hidden)
-        samples = _examine(models, readable(bar, skipped))
+        samples = _examine(models, readable(settings.with_progress(chosen, "Auditing"), skipped))
         errors = corruptions.measure(skipped) if corruptions else None
     data = summarise(models, collection, len(samples), skipped, errors)
     data["settings"] = _recorded(settings)
@@ -74,20 +69,23 @@ def _examine(models: list[Examination], pictures: Iterator[tuple[Sample, Picture
     """Returns the samples that were read. An unreadable one changes no other's views."""
     samples: list[Sample] = []
     # Models that want the same framing get the very same tensors.
-    waiting: dict[Framing, list[Case]] = {model.framing: [] for model in models}
+    framers = {model.framing: model for model in models}
+    waiting: dict[Framing, list[Case]] = {framing: [] for framing in framers}
     batch_size = max(model.subject.batch_size for model in models)
-    for entry in itertools.chain(pictures, [None]):
-        if entry is not None:
-            for model in {model.framing: model for model in models}.values():
-                waiting[model.framing].append(model.prepare(*entry, len(samples)))
-            samples.append(entry[0])
-        if (
-            entry is None
-            or sum(len(case.views) for case in waiting[models[0].framing]) >= batch_size
-        ):
-            for model in models:
-                model.examine(waiting[model.framing])
-            waiting = {framing: [] for framing in waiting}
+
+    def examine_waiting() -> None:
+        for model in models:
+            model.examine(waiting[model.framing])
+        for cases in waiting.values():
+            cases.clear()
+
+    for sample, picture in pictures:
+        for framing, framer in framers.items():
+            waiting[framing].append(framer.prepare(sample, picture, len(samples)))
+        samples.append(sample)
+        if sum(len(case.views) for case in waiting[models[0].framing]) >= batch_size:
+            examine_waiting()
+    examine_waiting()
     return samples
 
 

@@ -1,12 +1,14 @@
 """The options of an audit."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from tqdm.auto import tqdm
 
+from arm_plugin.data.collection import Sample
 from arm_plugin.data.scene import SMALL_INPUT
 from arm_plugin.errors import UsageError, check_integer
 
@@ -60,6 +62,10 @@ class Settings:
         except (RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
             cause = str(error).splitlines()[0]
             raise UsageError(f"device={self.device!r} cannot be used: {cause}") from error
+
+    def with_progress(self, samples: list[Sample], title: str) -> Iterable[Sample]:
+        hidden = None if self.progress else True  # None hides it outside a terminal
+        return tqdm(samples, title, unit="image", delay=1, leave=False, disable=hidden)
 
     def for_input(self, side: int) -> "Settings":
         """With the shifts that suit the shortest side that any of the models sees."""

@@ -7,22 +7,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-SUFFIXES = tuple(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".webp",
-        ".avif",
-        ".heic",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-        ".gif",
-    ]
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".avif",
+    ".heic",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".gif",
 )
 
 

@@ -1,10 +1,3 @@
-_base_ = [
-    "../_base_/datasets/cifar10.py",
-    "../_base_/schedules/cifar10_sgd.py",
-    "../_base_/classification_runtime.py",
-]
+_base_ = "resnet20_1xb256-250e_cifar10.py"
 
-model = dict(
-    type="TimmClassifier",
-    backbone=dict(model_name="resnet56_cifar", blur=1, padding_mode="circular"),
-)
+model = dict(backbone=dict(model_name="resnet56_cifar"))
