@@ -3,12 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from arm_plugin import models
+from arm_plugin.conversion import add_arm
+from arm_plugin.layers.lock import GridLock
+from arm_plugin.models.polyphase import add_aps
 from arm_plugin.version import __version__
 
 if TYPE_CHECKING:
     from arm_plugin.auditing import audit as audit
 
-__all__ = ["__version__", "models"]
+__all__ = ["GridLock", "__version__", "add_aps", "add_arm", "models"]
 
 
 def __getattr__(name: str) -> Any:

@@ -62,6 +62,20 @@ def best_phase(sample, stride, criterion):
     return max(norms, key=norms.get)
 
 
+def best_window(sample, window):
+    """The first cell of the cyclic window of most texture, in one (C, H, W) map."""
+    shade = np.einsum("chw,c->hw", sample.double().numpy(), (np.arange(len(sample)) + 2) ** -0.5)
+    value = ndimage.correlate(shade, np.outer([1, 0.414], [1, 0.618]), mode="wrap", origin=-1)
+    value /= np.abs(value).max()
+    texture = value * (value + 0.732)
+
+    def score(corner):
+        moved = np.roll(texture, (-corner[0], -corner[1]), (0, 1))
+        return round(moved[: window[0], : window[1]].sum(), 9), moved[0, 0]
+
+    return max(np.ndindex(texture.shape), key=score)
+
+
 def components(x, phases, stride):
     return torch.stack([s[:, i::stride, j::stride] for s, (i, j) in zip(x, phases, strict=True)])
 
@@ -70,13 +84,22 @@ def randomise(model):
     """Open every gate and wake every residual branch, so that no layer can hide a fault."""
     with torch.no_grad():
         for name, value in model.state_dict().items():
-            if name.endswith(("gate", "scale", "running_var")) or (
+            if name.endswith(("gate", "scale", "gamma", "running_var")) or (
                 value.ndim == 1 and name.endswith(".weight")
             ):
                 value.uniform_(0.5, 1.5)
             elif "estimator" in name or name.endswith(("bias", "running_mean", "bias_table")):
                 value.normal_(0, 0.3)
     return model
+
+
+def awake(model):
+    """timm starts so near zero that attention is uniform, and a misplaced layer would not show."""
+    with torch.no_grad():
+        for name, value in model.named_parameters():
+            if value.dim() == 2 and "estimator" not in name:
+                value.normal_(0, value.shape[1] ** -0.5)
+    return randomise(model)
 
 
 def tie_images(side=32):

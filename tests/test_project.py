@@ -16,7 +16,7 @@ ROWS = [
     ["models"],
     ["training"],
     ["openmmlab"],
-    ["auditing"],
+    ["auditing", "conversion"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

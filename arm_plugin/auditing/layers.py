@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.data.scene import Scene, Shift
+from arm_plugin.layers.lock import GridLock
 
 _STRIDES = (1, 2, 4, 8, 14, 16, 32, 64)
 _MAX_PREFIX_TOKENS = 9
@@ -24,7 +25,7 @@ def feature_errors(subject: Subject, scene: Scene) -> dict[str, tuple[float, flo
     The second is the layer's own: for a shift of its input, by one cell.
     """
     model = subject.model
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule | GridLock):
         return {}
     errors: dict[str, tuple[float, float]] = {}
     own: dict[str, float] = {}

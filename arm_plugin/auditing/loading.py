@@ -15,7 +15,9 @@ from arm_plugin.auditing.subject import Subject
 from arm_plugin.catalog import config_names
 from arm_plugin.data.scene import Framing
 from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.layers.lock import GridLock
 from arm_plugin.models import layouts
+from arm_plugin.models.creation import create_model
 from arm_plugin.models.loading import load_exactly
 from arm_plugin.models.weights import read_about, read_weights
 
@@ -45,7 +47,8 @@ def load_subjects(models: Any, settings: Settings) -> list[Subject]:
             subject.name += f" ({len(subjects) + 1})"
         subject.classes = settings.classes or subject.classes
         # A plain function cannot be moved, so it gets a GPU's tensors only on request.
-        uses_gpu = isinstance(subject.model, nn.Module) and torch.cuda.is_available()
+        inner = subject.model.model if isinstance(subject.model, GridLock) else subject.model
+        uses_gpu = isinstance(inner, nn.Module) and torch.cuda.is_available()
         subject.device = str(settings.device or ("cuda" if uses_gpu else "cpu"))
         subjects.append(subject)
     return subjects
@@ -61,6 +64,10 @@ def _load(model: Any, settings: Settings) -> Subject:
         if name.endswith(CHECKPOINT_SUFFIXES):
             return _from_checkpoint(name, settings)
         return _from_timm_name(name, settings)
+    if isinstance(model, GridLock):
+        subject = _load(model.model, settings)
+        subject.name, subject.model = f"{subject.name} (locked)", model
+        return subject
     if timm_config := getattr(model, "pretrained_cfg", None):
         return _timm_subject(timm_config["architecture"], model, {}, settings)
     if not callable(model):
@@ -137,7 +144,7 @@ def _trained_classifier(
     arguments = {key: value for key, value in about["model"].items() if not key.startswith(sources)}
     if ":" in arguments["model_name"]:
         raise UsageError(f"{name} is for {arguments['model_name']}. Load it in Python instead.")
-    model = timm.create_model(**arguments)
+    model = create_model(arguments)
     if weights is not None:
         load_exactly(model, layouts.under("backbone.", weights) or weights, name)
     # What `create_transform` assumes where the training config is silent.

@@ -41,7 +41,11 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
         subjects = load_subjects(model, settings)
         for subject in subjects:
             stack.enter_context(subject.running())
-        models = [Examination(subject, collection, first, settings) for subject in subjects]
+        models = []
+        for subject in subjects:
+            models.append(Examination(subject, collection, first, settings))
+            if settings.lock:
+                models.append(Examination(subject.locked(), collection, first, settings))
         if len({subject.task for subject in subjects}) > 1:
             tasks = ", ".join(f"{subject.name} does {subject.task}" for subject in subjects)
             raise UsageError(f"Models side by side need one task: {tasks}.")
@@ -60,7 +64,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
         errors = corruptions.measure(skipped) if corruptions else None
     data = summarise(models, collection, len(samples), skipped, errors)
     data["settings"] = _recorded(settings)
-    forward = sum(subject.forward_seconds for subject in subjects)
+    forward = sum(each.subject.forward_seconds for each in models)
     data["seconds"] = {"total": round(time.perf_counter() - start, 3), "forward": round(forward, 3)}
     return Report(data, models, samples)
 

@@ -33,6 +33,7 @@ class Settings:
     batch_size: int | None = None
     device: str | None = None
     progress: bool = True
+    lock: bool = False
 
     def __post_init__(self) -> None:
         ranges = dict(

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from arm_plugin.auditing.outputs import read_outputs
 from arm_plugin.data.scene import Framing
 from arm_plugin.errors import UsageError
+from arm_plugin.layers.lock import GridLock
 
 
 def _drops_out(module: nn.Module) -> bool:
@@ -42,6 +43,13 @@ class Subject:
     device: str = "cpu"
     batch_size: int = 1
     forward_seconds: float = 0.0
+    unlocked: "Subject | None" = None
+
+    def locked(self) -> "Subject":
+        """The same model under `GridLock`, once its task is known."""
+        model = GridLock(self.model, grow=self.task != "classification")
+        name = f"{self.name} (locked)"
+        return replace(self, name=name, model=model, notes=[], forward_seconds=0.0, unlocked=self)
 
     def probe(self, view: Tensor) -> Any:
         """Learn the task, and what can be seen of the modules that run, even inside a function."""

@@ -45,7 +45,7 @@ def summarise(
             "skipped": [{"name": name, "reason": reason} for name, reason in skipped.items()],
         },
         "models": entries,
-        "differences": [_difference_entry(model, models[0]) for model in models[1:]],
+        "differences": [_difference_entry(model, models) for model in models[1:]],
         "notes": notes,
         "versions": {
             "arm_plugin": __version__,
@@ -85,7 +85,8 @@ def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
     return {**entry, "framing": framing, "device": subject.device, "notes": notes}
 
 
-def _difference_entry(model: Examination, baseline: Examination) -> dict[str, Any]:
+def _difference_entry(model: Examination, models: list[Examination]) -> dict[str, Any]:
+    baseline = next((each for each in models if each.subject is model.subject.unlocked), models[0])
     figures = {
         name: difference(model.tallies(name), baseline.tallies(name), is_share(name))
         for name in model.measure_names

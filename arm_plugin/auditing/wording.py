@@ -30,6 +30,7 @@ def _measures() -> Iterator[tuple[str, str, str]]:
     yield from by_shift("consistency", "Consistency")
     yield from by_shift("worst_shift_accuracy", "Worst-shift accuracy")
     yield from by_shift("probability_spread", "Probability spread", "")
+    yield from by_shift("total_variation", "Total variation", "")
     yield from by_shift("box_jitter", "Box jitter", " px")
     yield from by_shift("score_spread", "Score spread", "")
     erased = [(f"erased/{share}", f"Erased {share:.0%} of the side") for share in ERASED_SHARES]
@@ -59,7 +60,9 @@ def columns(data: dict[str, Any]) -> list[str]:
         model["name"] + " (untrained)" * (model["weights"] == "untrained")
         for model in data["models"]
     ]
-    return names + [f"Model {index} − model 1" for index in range(2, len(names) + 1)]
+    number = {model["name"]: index for index, model in enumerate(data["models"], 1)}
+    pairs = [(number[each["name"]], number[each["baseline"]]) for each in data["differences"]]
+    return names + [f"Model {model} − model {baseline}" for model, baseline in pairs]
 
 
 def rows(data: dict[str, Any]) -> list[Row]:

@@ -34,6 +34,7 @@ def add_commands(commands: Any) -> None:
         help="a timm name, a checkpoint from `train`, or a config and then its checkpoint",
     )
     add("--images", metavar="PATH", help="a file, a folder, class folders, COCO or ADE20K")
+    add("--lock", action="store_true", help="compare each model with itself under GridLock")
     add("--json", metavar="FILE", help="write all figures and settings")
     add("--html", metavar="FILE", help="write one self-contained page")
     add(
@@ -84,7 +85,7 @@ def _audit(args: argparse.Namespace) -> int:
         )
     for target in filter(None, (args.json, args.html)):
         _check_writable(Path(target))
-    names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device"]
+    names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device", "lock"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.classes:
         options["classes"] = _read_names(Path(args.classes))

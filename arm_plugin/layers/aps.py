@@ -42,6 +42,16 @@ class APSOptions(SamplingOptions):
         check_choice("aps_select", self.aps_select, ("input", "output"))
 
 
+@dataclass(frozen=True)
+class PhaseOptions:
+    """How a transformer with APS chooses the phases of its patches and merges."""
+
+    aps_criterion: str = "l2"
+
+    def __post_init__(self) -> None:
+        check_choice("aps_criterion", self.aps_criterion, CRITERIA)
+
+
 class Sampler(nn.Module):
     """The choice of phase, the blur and the subsampling around one strided layer.
 

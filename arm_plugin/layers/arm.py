@@ -1,7 +1,7 @@
 """The Aliasing Reduction Module and its three filters. Maps are (B, H, W, C)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -139,6 +139,7 @@ class ARM(nn.Module):
         super().__init__()
         check_choice("border", border, ("replicate", "circular"))
         options = options or ARMOptions()
+        self.options = asdict(options)
         filter_class = BankFilter if options.arm_filter == "bank" else KernelFilter
         self.filter = filter_class(channels, options, border, device=device, dtype=dtype)
         self.gate = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
@@ -151,14 +152,14 @@ class ARM(nn.Module):
         state = {f"filter.{name}": value for name, value in self.filter.initial_state().items()}
         return {"gate": gate * ones, "scale": ones, **state}
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, gate: float = 1.0) -> None:
         own = self.state_dict()
-        for name, value in self.initial_state(gate=1.0).items():
+        for name, value in self.initial_state(gate).items():
             own[name].copy_(value)
 
     def forward(self, x: Tensor, shift: tuple[int, int] = (0, 0)) -> Tensor:
         """With a Swin block's cyclic `shift`, filter the map as it was before that was undone."""
-        if shift[0] == 0 and shift[1] == 0:
+        if (shift[0] == 0 and shift[1] == 0) or self.filter.border == "circular":
             filtered = self.filter(x)
         else:
             filtered = self.filter(x.roll((-shift[0], -shift[1]), (1, 2))).roll(shift, (1, 2))

@@ -1,11 +1,66 @@
-"""Adds ARM to the blocks of a transformer, whichever host built them."""
+"""Adds ARM to a transformer, whichever host built it.
 
-from collections.abc import Sequence
+Each family registers one function with `equip`. Both `add_arm` and the constructors of our own
+models call that function.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import singledispatch
+from typing import Any, TypeVar
 
 from torch import nn
 
+from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARM, ARMOptions
-from arm_plugin.models.building import extend
+from arm_plugin.models.building import extend, only_options
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@singledispatch
+def equip(model: nn.Module, options: ARMOptions) -> None:
+    """Give one transformer an open ARM."""
+    raise UsageError(
+        f"add_arm found no transformer that it knows in {type(model).__name__}. It takes timm's "
+        "ViT, DeiT, Swin and SwinV2, mmdet's and mmseg's Swin, and mmseg's ViT. For a "
+        "convolutional network, use add_aps."
+    )
+
+
+def add_arm(model: Model, **arguments: Any) -> Model:
+    """Put a closed ARM into each transformer in `model` that has none."""
+    options = only_options(ARMOptions, arguments)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"add_arm needs a torch module, not {type(model).__name__}.")
+    for transformer in list(_transformers(model)) or [model]:
+        if present := _arms(transformer):
+            _check_same(present[0].options, options, given=list(arguments))
+            continue
+        equip(transformer, options)
+        for arm in _arms(transformer):
+            arm.reset_parameters(gate=0.0)
+    return model
+
+
+def _transformers(module: nn.Module) -> Iterator[nn.Module]:
+    inner = [found for child in module.children() for found in _transformers(child)]
+    is_known = equip.dispatch(type(module)) is not equip.dispatch(nn.Module)
+    yield from inner or ([module] if is_known else [])
+
+
+def _arms(model: nn.Module) -> list[ARM]:
+    return [module for module in model.modules() if isinstance(module, ARM)]
+
+
+def _check_same(present: dict[str, Any], options: ARMOptions, given: list[str]) -> None:
+    wanted = dataclasses.asdict(options)
+    for name in given:
+        if wanted[name] != present[name]:
+            raise UsageError(
+                f"This model has ARM already, with {name}={present[name]!r}. For "
+                f"{name}={wanted[name]!r}, convert a model that has none."
+            )
 
 
 def attach_arm(
@@ -13,16 +68,23 @@ def attach_arm(
     block_class: type[nn.Module],
     options: ARMOptions,
     default_count: int,
+    border: str = "replicate",
 ) -> None:
     """Give the chosen blocks an `arm`, and the subclass that calls it."""
-    for index in options.block_indices(len(blocks), default_count):
-        block = blocks[index]
+    chosen = [blocks[index] for index in options.block_indices(len(blocks), default_count)]
+    known = [getattr(base, "forward", None) for base in block_class.__mro__]
+    for block in chosen:
+        if type(block).forward not in known or "forward" in vars(block):
+            raise UsageError(
+                f"ARM cannot go into {type(block).__name__}: it has a forward method of its own, "
+                "and ARM extends that of the host's plain block."
+            )
+    for block in chosen:
+        layers = block.get_submodule("attn").named_modules()
         # Every host's attention ends in a Linear that projects to the block's width.
-        projection = [
-            layer for layer in block.get_submodule("attn").modules() if isinstance(layer, nn.Linear)
-        ][-1]
+        projection: Any = [layer for name, layer in layers if name.endswith("proj")][-1]
         like = projection.weight
-        arm = ARM(projection.out_features, options, device=like.device, dtype=like.dtype)
+        arm = ARM(projection.out_features, options, border, like.device, like.dtype)
         extend(block, block_class).add_module("arm", arm.train(block.training))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 from typing import Any, TypeVar
 
 import timm
@@ -25,10 +26,39 @@ def pop_options(options_class: type[Options], kwargs: dict[str, Any]) -> Options
     return options_class(**{name: kwargs.pop(name) for name in known if name in kwargs})
 
 
+def only_options(options_class: type[Options], arguments: dict[str, Any]) -> Options:
+    """The same where no host takes the rest."""
+    rest = dict(arguments)
+    options = pop_options(options_class, rest)
+    if rest:
+        known = ", ".join(vars(options))
+        raise TypeError(f"Unknown argument {next(iter(rest))}. The options are {known}.")
+    return options
+
+
 def extend(module: nn.Module, subclass: type[Extended]) -> Extended:
-    """Give a host's module our subclass, keeping its weights, hooks and state-dict keys."""
-    module.__class__ = subclass
+    """Give a host's module our subclass, keeping its weights, hooks and state-dict keys.
+
+    If a user has subclassed the host too, their methods come first and ours are their `super()`.
+    """
+    if not isinstance(module, subclass):
+        own: Any = type(module)
+        module.__class__ = subclass if issubclass(subclass, own) else combined(own, subclass)
     return module  # type: ignore[return-value]
+
+
+@functools.cache
+def combined(first: Any, second: Any) -> Any:
+    """A class with these two bases. It has no importable name, so it pickles as the pair."""
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_combined, (first, second), self.__dict__
+
+    return type(first.__name__, (first, second), {"__reduce_ex__": reduce})
+
+
+def _new_combined(first: type, second: type) -> Any:
+    return object.__new__(combined(first, second))
 
 
 def stock_cfgs(name: str, stock: str, tag_format: str = "{}") -> dict[str, PretrainedCfg]:

@@ -1,4 +1,4 @@
-"""timm's DeiT with ARM.
+"""timm's ViT and DeiT with ARM.
 
 A ViT block is never told its grid, and ARM needs it. The grid travels as an argument, not as
 an attribute: a checkpointed block runs again in the backward pass, maybe after other inputs.
@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import attach_arm, modulation_names
-from arm_plugin.models.building import build, pop_options, stock_cfgs
+from arm_plugin.models.attach import attach_arm, equip, modulation_names
+from arm_plugin.models.building import build, extend, pop_options, stock_cfgs
 from arm_plugin.models.loading import guard_loading
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
 
@@ -76,24 +76,20 @@ class VisionTransformerARM(VisionTransformer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = pop_options(ARMOptions, kwargs)
-        if kwargs.get("patch_drop_rate", 0) > 0:
-            raise UsageError("patch_drop_rate leaves holes in the grid that ARM filters. Use 0.")
         if kwargs.get("block_fn", Block) is not Block:
             raise UsageError("ARM extends timm's plain ViT block. Leave block_fn out.")
         kwargs.setdefault("dynamic_img_size", True)
         kwargs.setdefault("dynamic_img_pad", kwargs["dynamic_img_size"])
         super().__init__(*args, **kwargs)
-        attach_arm(list(self.blocks), DeiTARMBlock, options, max(len(self.blocks) // 4, 1))
-        for block in self.blocks:
-            if isinstance(block, DeiTARMBlock):
-                block.num_prefix_tokens = self.num_prefix_tokens
-        guard_loading(self)
+        equip(self, options)
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         return super().no_weight_decay() | modulation_names(self)
 
     def _grid(self, x: Tensor) -> tuple[int, int]:
+        if hasattr(self.patch_embed, "backbone"):  # a hybrid, whose patches are cut from a map
+            return self.patch_embed.dynamic_feat_size((x.shape[2], x.shape[3]))
         rows, columns = self.patch_embed.patch_size
         if self.patch_embed.dynamic_img_pad:
             return (x.shape[2] + rows - 1) // rows, (x.shape[3] + columns - 1) // columns
@@ -133,13 +129,29 @@ class VisionTransformerDistilledARM(VisionTransformerARM, VisionTransformerDisti
 
     def _pos_embed(self, x: Tensor) -> Tensor:
         # timm's version calls the resampling from a module in which FX does not see it as a leaf.
-        table = self.pos_embed
+        table, count = self.pos_embed, 0 if self.no_embed_class else 2
         if self.dynamic_img_size:
             rows, columns = self.patch_embed.grid_size
-            table = resample_abs_pos_embed(table, [x.shape[1], x.shape[2]], [rows, columns], 2)
+            table = resample_abs_pos_embed(table, [x.shape[1], x.shape[2]], [rows, columns], count)
             x = x.flatten(1, 2)
         prefix = torch.cat([self.cls_token, self.dist_token], 1).expand(x.shape[0], -1, -1)
+        if self.no_embed_class:
+            return self.pos_drop(torch.cat([prefix, x + table], 1))
         return self.pos_drop(torch.cat([prefix, x], 1) + table)
+
+
+@equip.register(VisionTransformer)
+def equip_vit(model: VisionTransformer, options: ARMOptions, border: str = "replicate") -> None:
+    if not isinstance(model.patch_drop, nn.Identity):
+        raise UsageError("patch_drop_rate leaves holes in the grid that ARM filters. Use 0.")
+    attach_arm(list(model.blocks), DeiTARMBlock, options, max(len(model.blocks) // 4, 1), border)
+    for block in model.blocks:
+        if isinstance(block, DeiTARMBlock):
+            block.num_prefix_tokens = model.num_prefix_tokens
+    distilled = isinstance(model, VisionTransformerDistilled)
+    guard_loading(
+        extend(model, VisionTransformerDistilledARM if distilled else VisionTransformerARM)
+    )
 
 
 default_cfgs = generate_default_cfgs(

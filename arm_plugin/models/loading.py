@@ -18,8 +18,10 @@ logger = logging.getLogger("arm_plugin")
 
 def guard_loading(model: nn.Module) -> None:
     """Make `model` close ARM on stock weights, and refuse weights that would load wrongly."""
-    # The public spelling of this hook is newer than torch 2.1.
-    model._register_load_state_dict_pre_hook(_before_load, with_module=True)
+    hooks = model._load_state_dict_pre_hooks.values()
+    if not any(getattr(each, "hook", None) is _before_load for each in hooks):
+        # The public spelling of this hook is newer than torch 2.1.
+        model._register_load_state_dict_pre_hook(_before_load, with_module=True)
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str) -> None:

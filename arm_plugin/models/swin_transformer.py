@@ -1,21 +1,32 @@
-"""timm's Swin with ARM."""
+"""timm's Swin and SwinV2 with ARM."""
 
 from typing import Any, Optional
 
 import torch
 import torch.fx
-from timm.models import generate_default_cfgs, register_model
+from timm.models import FeatureDictNet, generate_default_cfgs, register_model
 from timm.models.swin_transformer import (
     PatchMerging,
     SwinTransformer,
     SwinTransformerBlock,
+    SwinTransformerStage,
     checkpoint_filter_fn,
+)
+from timm.models.swin_transformer_v2 import (
+    SwinTransformerV2,
+    SwinTransformerV2Block,
+    SwinTransformerV2Stage,
+)
+from timm.models.swin_transformer_v2_cr import (
+    SwinTransformerV2Cr,
+    SwinTransformerV2CrBlock,
+    SwinTransformerV2CrStage,
 )
 from torch import Tensor, nn
 
 from arm_plugin.layers.arm import ARMOptions
 from arm_plugin.models import layouts
-from arm_plugin.models.attach import attach_arm, modulation_names
+from arm_plugin.models.attach import attach_arm, equip, modulation_names
 from arm_plugin.models.building import build, extend, pop_options, stock_cfgs
 from arm_plugin.models.loading import guard_loading
 
@@ -63,6 +74,18 @@ class SwinARMBlock(TraceableBlock):
         return x + self.drop_path2(self.mlp(self.norm2(x)))
 
 
+class SwinV2ARMBlock(SwinTransformerV2Block):
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop_path1(self.norm1(self.arm(self._attn(x), self.shift_size)))
+        return x + self.drop_path2(self.norm2(self.mlp(x)))
+
+
+class SwinV2CrARMBlock(SwinTransformerV2CrBlock):
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.drop_path1(self.norm1(self.arm(self._shifted_window_attn(x), self.shift_size)))
+        return self.norm3(x + self.drop_path2(self.norm2(self.mlp(x))))
+
+
 class SwinTransformerARM(SwinTransformer):
     """Takes timm's arguments and those of `ARMOptions`. ARM goes into the first stage."""
 
@@ -72,15 +95,56 @@ class SwinTransformerARM(SwinTransformer):
         self.patch_embed.dynamic_img_pad = not strict_img_size
         for stage in self.layers[1:]:
             extend(stage.downsample, AnySizeMerging)
-        blocks = [extend(block, TraceableBlock) for stage in self.layers for block in stage.blocks]
-        attach_arm(blocks, SwinARMBlock, options, default_count=len(self.layers[0].blocks))
-        guard_loading(self)
+        for stage in self.layers:
+            for block in stage.blocks:
+                extend(block, TraceableBlock)
+        equip(self, options)
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         return super().no_weight_decay() | modulation_names(self)
 
 
+class SwinTransformerV2ARM(SwinTransformerV2):
+    @torch.jit.ignore
+    def no_weight_decay(self) -> set[str]:
+        return super().no_weight_decay() | modulation_names(self)
+
+
+# For each kind of stage, the block that calls ARM and the border at which ARM filters.
+ARM_BLOCKS: dict[type, tuple[type[nn.Module], str]] = {
+    SwinTransformerStage: (SwinARMBlock, "replicate"),
+    SwinTransformerV2Stage: (SwinV2ARMBlock, "replicate"),
+    SwinTransformerV2CrStage: (SwinV2CrARMBlock, "replicate"),
+}
+
+
+@equip.register(SwinTransformerV2Cr)
+@equip.register(FeatureDictNet)  # features_only keeps the stages, and drops the model around them
+def equip_stages(model: nn.Module, options: ARMOptions) -> None:
+    stages: list[Any] = [each for each in model.modules() if isinstance(each, tuple(ARM_BLOCKS))]
+    if not stages:
+        return equip.dispatch(nn.Module)(model, options)
+    block_class, border = next(ARM_BLOCKS[c] for c in type(stages[0]).__mro__ if c in ARM_BLOCKS)
+    blocks = [block for stage in stages for block in stage.blocks]
+    attach_arm(blocks, block_class, options, len(stages[0].blocks), border)
+    guard_loading(model)
+
+
+@equip.register(SwinTransformer)
+@equip.register(SwinTransformerV2)
+def _equip_swin(model: nn.Module, options: ARMOptions) -> None:
+    equip_stages(model, options)
+    extend(
+        model, SwinTransformerARM if isinstance(model, SwinTransformer) else SwinTransformerV2ARM
+    )
+
+
+_SIZES: dict[str, dict[str, Any]] = {
+    "t": dict(embed_dim=96, depths=(2, 2, 6, 2), num_heads=(3, 6, 12, 24)),
+    "s": dict(embed_dim=96, depths=(2, 2, 18, 2), num_heads=(3, 6, 12, 24)),
+    "b": dict(embed_dim=128, depths=(2, 2, 18, 2), num_heads=(4, 8, 16, 32)),
+}
 default_cfgs = generate_default_cfgs(
     stock_cfgs("swin_t_arm", "swin_tiny_patch4_window7_224")
     | stock_cfgs("swin_s_arm", "swin_small_patch4_window7_224")
@@ -97,11 +161,13 @@ def _filter_checkpoint(state: dict[str, Tensor], model: nn.Module) -> dict[str, 
     return state
 
 
-def _create(name: str, pretrained: bool, size: dict[str, Any], kwargs: dict[str, Any]) -> nn.Module:
-    kwargs = size | kwargs
+def create_swin(
+    model_class: type[nn.Module], name: str, pretrained: bool, kwargs: dict[str, Any]
+) -> nn.Module:
+    kwargs = _SIZES[name.split("_")[1]] | kwargs
     out_indices = kwargs.pop("out_indices", tuple(range(len(kwargs["depths"]))))
     return build(
-        SwinTransformerARM,
+        model_class,
         name,
         pretrained,
         pretrained_filter_fn=_filter_checkpoint,
@@ -112,17 +178,14 @@ def _create(name: str, pretrained: bool, size: dict[str, Any], kwargs: dict[str,
 
 @register_model
 def swin_t_arm(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    size = dict(embed_dim=96, depths=(2, 2, 6, 2), num_heads=(3, 6, 12, 24))
-    return _create("swin_t_arm", pretrained, size, kwargs)
+    return create_swin(SwinTransformerARM, "swin_t_arm", pretrained, kwargs)
 
 
 @register_model
 def swin_s_arm(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    size = dict(embed_dim=96, depths=(2, 2, 18, 2), num_heads=(3, 6, 12, 24))
-    return _create("swin_s_arm", pretrained, size, kwargs)
+    return create_swin(SwinTransformerARM, "swin_s_arm", pretrained, kwargs)
 
 
 @register_model
 def swin_b_arm(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    size = dict(embed_dim=128, depths=(2, 2, 18, 2), num_heads=(4, 8, 16, 32))
-    return _create("swin_b_arm", pretrained, size, kwargs)
+    return create_swin(SwinTransformerARM, "swin_b_arm", pretrained, kwargs)

@@ -9,7 +9,7 @@ from mmseg.models.backbones.vit import TransformerEncoderLayer, VisionTransforme
 from torch import Tensor
 
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import attach_arm
+from arm_plugin.models.attach import attach_arm, equip
 from arm_plugin.models.building import extend, pop_options
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
@@ -41,9 +41,7 @@ class DeiTARM(Backbone, VisionTransformer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = pop_options(ARMOptions, kwargs)
         super().__init__(*args, **kwargs)
-        layers = [extend(layer, DeiTARMLayer) for layer in self.layers]
-        attach_arm(layers, DeiTARMLayer, options, default_count=max(len(layers) // 4, 1))
-        self._freeze()
+        equip(self, options)
 
     def forward(self, inputs: Tensor) -> tuple[Any, ...]:
         """mmseg's own method, run on a shallow copy whose layers know this input's grid."""
@@ -63,3 +61,12 @@ class DeiTARM(Backbone, VisionTransformer):
             return value  # its grid is unknown, so it is refused for its shape
         grid = tuple(pixels // self.patch_size for pixels in self.img_size)
         return self.resize_pos_embed(value.to(own.dtype), grid, (side, side), self.interpolate_mode)
+
+
+@equip.register(VisionTransformer)
+def _equip_vit(backbone: VisionTransformer, options: ARMOptions) -> None:
+    layers = list(backbone.layers)
+    attach_arm(layers, DeiTARMLayer, options, default_count=max(len(layers) // 4, 1))
+    for layer in layers:
+        extend(layer, DeiTARMLayer)
+    extend(backbone, DeiTARM)._freeze()

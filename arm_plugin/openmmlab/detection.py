@@ -1,8 +1,10 @@
-"""Registers our backbones with mmdet."""
+"""Registers our backbones and GridLock with mmdet."""
 
 from mmdet.models.backbones import resnet, swin
 from mmdet.registry import MODELS
 
+from arm_plugin.models.attach import equip
+from arm_plugin.openmmlab.lock import LockedDetector, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
 from arm_plugin.openmmlab.swin import SwinARMBackbone, SwinARMBlock
 
@@ -26,8 +28,14 @@ class SwinARM(SwinARMBackbone, swin.SwinTransformer):
     block_class = SwinBlock
 
 
+equip.register(swin.SwinTransformer, SwinARM.equip)
+
+
 @MODELS.register_module()
 class ResNetAPS(ResNetAPSBackbone, resnet.ResNet):
     """mmdet's ResNet with APS."""
 
     block_classes = (BasicBlock, Bottleneck)
+
+
+register_lock(MODELS, LockedDetector, "predict")

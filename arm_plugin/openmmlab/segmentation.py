@@ -1,9 +1,11 @@
-"""Registers our backbones with mmseg."""
+"""Registers our backbones and GridLock with mmseg."""
 
 from mmseg.models.backbones import resnet, swin
 from mmseg.registry import MODELS
 
+from arm_plugin.models.attach import equip
 from arm_plugin.openmmlab.deit import DeiTARM
+from arm_plugin.openmmlab.lock import LockedSegmenter, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
 from arm_plugin.openmmlab.swin import SwinARMBackbone, SwinARMBlock
 
@@ -29,8 +31,14 @@ class SwinARM(SwinARMBackbone, swin.SwinTransformer):
     block_class = SwinBlock
 
 
+equip.register(swin.SwinTransformer, SwinARM.equip)
+
+
 @MODELS.register_module()
 class ResNetAPS(ResNetAPSBackbone, resnet.ResNet):
     """mmseg's ResNet with APS."""
 
     block_classes = (BasicBlock, Bottleneck)
+
+
+register_lock(MODELS, LockedSegmenter, "inference")

@@ -42,13 +42,17 @@ class SwinARMBackbone(Backbone):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = pop_options(ARMOptions, kwargs)
         super().__init__(*args, **kwargs)
-        blocks: list[Any] = [
-            extend(block, self.block_class) for stage in self.stages for block in stage.blocks
-        ]
-        attach_arm(blocks, self.block_class, options, default_count=len(self.stages[0].blocks))
+        self.equip(self, options)
+
+    @classmethod
+    def equip(cls, backbone: Any, options: ARMOptions) -> None:
+        blocks: list[Any] = [block for stage in backbone.stages for block in stage.blocks]
+        attach_arm(blocks, cls.block_class, options, default_count=len(backbone.stages[0].blocks))
         for block in blocks:
+            extend(block, cls.block_class)
             if hasattr(block, "arm"):  # the host drops the path inside its attention, before ARM
                 block.drop_path, block.attn.drop = block.attn.drop, nn.Identity()
+        extend(backbone, cls)
 
     def _resized(self, key: str, value: Tensor, own: Tensor) -> Tensor:
         is_table = key.endswith("relative_position_bias_table")

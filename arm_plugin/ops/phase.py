@@ -32,7 +32,37 @@ def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) 
     )  # (3, B, s, s)
 
     rows, columns = (x.shape[2] - 1) % stride + 1, (x.shape[3] - 1) % stride + 1
-    scores = scores[:, :, :rows, :columns].flatten(2)
+    return _best_place(scores[:, :, :rows, :columns])
+
+
+def select_window(x: Tensor, window: tuple[int, int]) -> Tensor:
+    """Return the (B, 2) first row and column of the best cyclic window of a (B, C, H, W) map.
+
+    Norms say little after a LayerNorm, so a window is scored by its texture. Equal windows are
+    told apart by their first cells, then by their places in the whole map.
+    """
+    texture = _to_integers(_texture(_shade(_reducible(x))))
+    total = _cyclic_sums(_cyclic_sums(texture, window[0], 1), window[1], 2)
+    residue = (total + texture) % 1_000_003
+    layout = residue * residue + 1  # not linear, so that the sums of two lines rarely tie
+    # Rows, columns, rows: two rows of equal sum then differ by what lies in their columns.
+    layout = layout + _layout(layout[:, None])
+    layout = layout + _layout(layout.mT[:, None]).mT
+    layout = layout + _layout(layout[:, None])
+    return _best_place(torch.stack([total, texture, layout]))
+
+
+def _cyclic_sums(values: Tensor, length: int, dim: int) -> Tensor:
+    side = values.shape[dim]
+    wrapped = torch.arange(side + length, device=values.device) % side
+    values = values.index_select(dim, wrapped)
+    before = values.cumsum(dim) - values
+    return before.narrow(dim, length, side) - before.narrow(dim, 0, side)
+
+
+def _best_place(scores: Tensor) -> Tensor:
+    """The (B, 2) best of (3, B, rows, columns) scores. Each level settles the ties of the last."""
+    columns, scores = scores.shape[3], scores.flatten(2)
     ranked = scores[0]
     for level in range(1, 3):
         ranked = scores[level].masked_fill(ranked < ranked.amax(1, keepdim=True), -(1 << 62))

@@ -13,6 +13,7 @@ from mmengine.runner import CheckpointLoader, Runner
 from timm.utils import unwrap_model
 
 from arm_plugin.files import write_whole
+from arm_plugin.models.creation import architecture
 from arm_plugin.models.weights import read_weights, write_weights
 
 
@@ -103,7 +104,7 @@ class TimmCheckpointHook(SafeCheckpointHook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         # Before mmengine's file: a run that can resume from an epoch then has its weights too.
         about = {
-            "model": _architecture(runner.cfg.model.backbone),
+            "model": architecture(runner.cfg.model.backbone),
             "classes": runner.train_dataloader.dataset.metainfo["classes"],
             "epoch": checkpoint["meta"]["epoch"],
         }
@@ -119,9 +120,3 @@ class TimmCheckpointHook(SafeCheckpointHook):
     def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, float]) -> None:
         self._saving = "best"
         super()._save_best_checkpoint(runner, metrics)
-
-
-def _architecture(backbone: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that build the model again, without those that say where it started from."""
-    start = ("pretrained", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir")
-    return {name: value for name, value in backbone.items() if name not in start}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.metrics.classification import in_top_k, same_class
+from arm_plugin.models.creation import create_model
 from arm_plugin.ops.gather import roll
 
 
@@ -20,7 +21,8 @@ class TimmClassifier(BaseModel):
     """Trains and evaluates one timm model.
 
     Args:
-        backbone: The arguments of `timm.create_model`.
+        backbone: The arguments of `timm.create_model`, and `add_arm` or `add_aps` to convert
+            its result: True, or a dict of options.
         mixup: The arguments of timm's `Mixup`, if any.
         label_smoothing: With or without mixup.
         train_shift: Roll each training image by up to this many pixels: the APS paper's "DA".
@@ -42,7 +44,7 @@ class TimmClassifier(BaseModel):
         if not timm.is_model(backbone["model_name"]) and ":" not in backbone["model_name"]:
             raise UsageError(f"timm has no model {backbone['model_name']!r}. Run: arm-plugin list")
         try:
-            self.backbone = timm.create_model(**backbone)
+            self.backbone = create_model(backbone)
         except TypeError as error:
             raise UsageError(f"model.backbone: {error}") from error
         self.backbone.to(memory_format=torch.channels_last)

@@ -14,6 +14,7 @@ from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
 from arm_plugin.errors import UsageError
+from arm_plugin.models.creation import architecture
 from arm_plugin.models.loading import load_exactly
 from arm_plugin.models.weights import read_weights
 from arm_plugin.training import dense
@@ -73,8 +74,8 @@ def test(
     _place(config, work_dir)
     weights = read_weights(checkpoint)
     config.load_from, config.resume = None, False
-    for start in ("pretrained", "checkpoint_path"):  # no download of weights that we replace
-        config.model.backbone.pop(start, None)
+    if "backbone" in config.model:  # no download of weights that we replace
+        config.model.backbone = architecture(config.model.backbone)
     if amp:
         dense.check_amp(config)
         config.test_cfg.fp16 = True

@@ -248,3 +248,21 @@ def test_other_forms_of_the_same_answer_give_the_same_figures(plain, other):
 def test_boxes_in_another_format_are_refused(box):
     with pytest.raises(UsageError, match="not corners in pixels"):
         audit(lambda x: [dict(boxes=[box], scores=[1], labels=[0])] * len(x), known.squares(1))
+
+
+@pytest.mark.parametrize(
+    "model", [known.phase_classifier, known.phase_detector, known.phase_segmenter]
+)
+def test_lock_cures_a_model_that_reads_the_phase(model):
+    report = audit(model, known.squares(12, 160), lock=True, shifts=4, ood=False).to_dict()
+    found = [each["consistency"]["crop"]["value"] for each in report["models"]]
+    assert found[0] < 0.8 and found[1] == 1
+    assert report["differences"][0]["name"] == f"{model.__name__} (locked)"
+
+
+def test_each_locked_model_is_compared_with_itself():
+    models = dict(a=known.colour_classifier, b=known.phase_classifier)
+    report = audit(models, known.squares(2), lock=True, ood=False)
+    pairs = [(each["name"], each["baseline"]) for each in report.to_dict()["differences"]]
+    assert pairs == [("a (locked)", "a"), ("b", "a"), ("b (locked)", "b")]
+    assert "Model 4 − model 3" in str(report)

@@ -7,7 +7,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from arm_plugin import audit
+from arm_plugin import GridLock, audit
 from arm_plugin.cli.main import main
 from tests.cli.test_main import WITHOUT
 from tests.training.commands import SMALL_RESNET, arm_plugin, figures, run
@@ -110,3 +110,13 @@ def test_without_its_extra_it_says_what_to_install():
 
 def test_it_prints_to_a_stream_without_greek():
     assert "measure ? by layer" in arm_plugin("audit", "--help", PYTHONIOENCODING="ascii")
+
+
+def test_lock_is_what_a_user_gets_from_gridlock():
+    by_flag = audited("resnet20_cifar", "--lock", "--no-ood", "--html", "page.html")["models"][1]
+    torch.manual_seed(0)
+    locked = GridLock(timm.create_model("resnet20_cifar"))
+    (by_hand,) = audit(locked, ood=False).to_dict()["models"]
+    assert by_flag["name"] == by_hand["name"] == "resnet20_cifar (locked)"
+    spreads = [each["total_variation"]["crop"]["value"] for each in (by_flag, by_hand)]
+    assert spreads[0] == pytest.approx(spreads[1], rel=0.01) and spreads[0] > 0

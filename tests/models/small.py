@@ -12,6 +12,9 @@ FAMILIES = {
     "basic": ("resnet18_aps", RESNET),
     "bottleneck": ("resnet50_aps", RESNET),
     "cifar": ("resnet20_cifar_aps", dict(layers=(1, 1, 1), channels=(8, 8, 16))),
+    "swin_aps": ("swin_t_aps", SWIN),
+    "swin_arm_aps": ("swin_t_arm_aps", SWIN),
+    "deit_aps": ("deit_s_aps", DEIT),
 }
 HOSTS = {
     "swin": ("swin_tiny_patch4_window7_224", SWIN),
@@ -19,6 +22,8 @@ HOSTS = {
     "distilled": ("deit_tiny_distilled_patch16_224", DEIT),
     "basic": ("resnet18", RESNET),
     "bottleneck": ("resnet50", RESNET),
+    "swin_aps": ("swin_tiny_patch4_window7_224", SWIN),
+    "swin_arm_aps": ("swin_tiny_patch4_window7_224", SWIN),
 }
 ARM_FAMILIES = ["swin", "deit", "distilled"]
 

@@ -32,7 +32,10 @@ def test_has_the_keys_and_shapes_of_the_weights_that_it_names(name):
         model = timm.create_model(name)
         stock = timm.create_model(model.pretrained_cfg["hf_hub_id"].removeprefix("timm/"))
     shapes = {key: value.shape for key, value in model.state_dict().items() if ".arm." not in key}
-    assert shapes == {key: value.shape for key, value in stock.state_dict().items()}
+    expected = {key: value.shape for key, value in stock.state_dict().items()}
+    if name == "deit_s_aps":
+        del expected["pos_embed"], shapes["pos_embed_conv.weight"], shapes["pos_embed_conv.bias"]
+    assert shapes == expected
     assert isinstance(model, type(stock))
     heads = [
         [getattr(m, "num_heads", 0) for n, m in net.named_modules() if n.endswith("attn")]
@@ -78,7 +81,7 @@ def test_scripted_traced_and_copied_models_agree(family):
 def test_features_match_their_description(family):
     features = ours(family, features_only=True)
     maps = features(torch.randn(1, 3, 97, 130))
-    if family == "swin":
+    if family.startswith("swin"):
         maps = [feature.permute(0, 3, 1, 2) for feature in maps]
     described = zip(
         features.feature_info.channels(), features.feature_info.reduction(), strict=True
@@ -125,7 +128,7 @@ def test_trains_under_autocast(family):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("family", ARM_FAMILIES)
+@pytest.mark.parametrize("family", [*ARM_FAMILIES, "swin_arm_aps"])
 def test_arm_decays_with_its_block_and_its_modulation_does_not_decay(family):
     model = ours(family)
     layer_of = group_parameters(model, model.group_matcher(), reverse=True)
@@ -163,6 +166,12 @@ def test_a_seed_gives_the_hosts_weights_and_leaves_its_random_stream(family):
         ("deit_t_arm", "arm_dog_count", -1),
         ("deit_t_arm", "arm_seed", "x"),
         ("deit_t_arm", "patch_drop_rate", 0.5),
+        ("swin_t_aps", "aps_criterion", "l3"),
+        ("swin_t_aps", "aps_select", "output"),
+        ("swin_t_aps", "arm_seed", 1),
+        ("swin_t_arm_aps", "arm_filtre", "bank"),
+        ("deit_s_aps", "pos_embed", "learn"),
+        ("deit_s_aps", "patch_size", (16, 8)),
         ("resnet18_aps", "aps_criteria", "l1"),
         ("resnet18_aps", "aps_criterion", "l3"),
         ("resnet18_aps", "aps_select", "both"),

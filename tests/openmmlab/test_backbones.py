@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from arm_plugin import add_arm
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARM
 from tests.openmmlab.small import ARM_BACKBONES, BACKBONES, SIZES, build, trained
@@ -118,3 +119,18 @@ def test_freezing_covers_what_the_host_freezes_and_arm_with_it(host, kind):
         frozen.append({name for name, p in model.named_parameters() if not p.requires_grad})
     in_arm = {name for name, _ in model.named_parameters() if ".arm." in name}
     assert frozen[0] and frozen[1] == frozen[0] | in_arm
+
+
+@pytest.mark.parametrize(("host", "kind"), ARM_BACKBONES)
+def test_add_arm_turns_the_hosts_backbone_into_ours(host, kind):
+    stock, x = trained(build(host, kind, stock=True)), torch.randn(2, 3, 70, 90)
+    before, keys = stock(x), set(stock.state_dict())
+    detector = torch.nn.ModuleDict(dict(backbone=stock))
+    add_arm(add_arm(detector, arm_blocks=2))
+    assert_close(stock(x), before, atol=0, rtol=0)
+    assert {key for key in stock.state_dict() if ".arm." not in key} == keys
+
+    registered = trained(build(host, kind, arm_blocks=2))
+    stock.load_state_dict(registered.state_dict())
+    assert type(stock) is type(registered)
+    assert_close(stock(x), registered(x))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arm_plugin.ops.gather import roll
-from arm_plugin.ops.phase import CRITERIA, select_phase
+from arm_plugin.ops.phase import CRITERIA, select_phase, select_window
 from tests import reference
 
 
@@ -85,3 +85,21 @@ def test_choice_ignores_the_rest_of_the_batch(neighbour):
     together = select_phase(torch.cat([x, torch.full_like(x[:1], neighbour)]), 2, "l2")
     assert torch.equal(together[:-1], alone)
     assert set(together[-1].tolist()) <= {0, 1}
+
+
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(4, 13), st.integers(4, 13)),
+    st.tuples(st.integers(1, 4), st.integers(1, 4)),
+)
+def test_window_is_the_one_of_most_texture(shape, window):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    assert select_window(x, window).tolist() == [list(reference.best_window(s, window)) for s in x]
+
+
+@pytest.mark.parametrize("window", [(2, 2), (3, 2), (4, 4)])
+def test_every_binary_4x4_picture_starts_at_the_same_window_after_a_shift(window):
+    x = ((torch.arange(2**16)[:, None] >> torch.arange(16)) & 1).float().view(-1, 1, 4, 4)
+    expected = roll(x, -select_window(x, window))
+    for shift in [(0, 1), (3, 2)]:
+        moved = x.roll(shift, (2, 3))
+        assert torch.equal(roll(moved, -select_window(moved, window)), expected)

@@ -30,7 +30,7 @@ def test_every_config_builds_its_model_and_optimiser(name):
 
 @pytest.mark.parametrize("name", [n for n in CLASSIFIERS if "-arm_" in n or "-aps_" in n])
 def test_a_pair_differs_in_the_models_name_alone(name):
-    baseline = name.replace("-arm_", "_").replace("-aps_", "_")
+    baseline = name.replace("-aps_", "_").replace("-arm_", "_")
     ours, stock = (load_config(each, []).to_dict() for each in (name, baseline))
     assert ours["model"]["backbone"].pop("model_name") != stock["model"]["backbone"].pop(
         "model_name"

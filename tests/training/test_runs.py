@@ -10,9 +10,13 @@ from PIL import Image
 from safetensors import safe_open
 from timm.data import create_transform
 
-from arm_plugin.models.weights import read_weights
+from arm_plugin.cli.main import main
+from arm_plugin.models.creation import create_model
+from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.training.config import load_config
 from tests.training.commands import (
     ROOT,
+    SMALL_DATA,
     SMALL_RESNET,
     SMALL_SWIN,
     SWIN,
@@ -184,3 +188,28 @@ def test_slurm_scripts_hand_their_arguments_to_srun(script, arguments, expected,
         "slurm",
     ]
     assert "--ntasks 16 --ntasks-per-node 8 --gres gpu:8" in " ".join(words)
+
+
+@pytest.mark.parametrize(
+    "backbone",
+    [
+        dict(model_name="convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 8, 8), add_aps=True),
+        dict(model_name="swinv2_tiny_window8_256", **SWIN, add_arm=dict(arm_blocks=3)),
+    ],
+    ids=["add_aps", "add_arm"],
+)
+def test_a_converted_model_trains_and_is_built_again_from_its_file(backbone, folders, tmp_path):
+    config = load_config("imagenet/resnet18", [*SMALL_DATA, "train_cfg.max_epochs=1"], str(folders))
+    config.model.backbone.update(backbone)
+    config.dump(tmp_path / "converted.py")
+    arm_plugin("train", tmp_path / "converted.py", "--work-dir", tmp_path / "run")
+
+    file = str(tmp_path / "run/last.safetensors")
+    model = create_model(read_about(file)["model"] | dict(checkpoint_path=file))
+    torch.testing.assert_close(model.state_dict(), read_weights(file))
+    if "add_arm" in backbone:
+        assert model.layers[1].blocks[0].arm.gate.abs().max() > 0
+    else:
+        x = torch.randn(2, 3, 64, 64)
+        torch.testing.assert_close(model(x.roll((3, 1), (2, 3))), model(x))
+    assert main(["audit", file, "--limit", "1", "--no-ood"]) == 0

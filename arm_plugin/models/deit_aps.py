@@ -1,0 +1,105 @@
+"""timm's DeiT, exactly invariant to circular shifts.
+
+Each image chooses the phase of the patch grid. A circular convolution, which tells a patch only
+where its neighbours are, replaces the table of absolute positions.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from timm.models import generate_default_cfgs, register_model
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from torch import Tensor, nn
+
+from arm_plugin.errors import UsageError
+from arm_plugin.layers.aps import PhaseConv2d, PhaseOptions
+from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.models.attach import equip
+from arm_plugin.models.building import build, pop_options, stock_cfgs
+from arm_plugin.models.deit import equip_vit
+from arm_plugin.models.loading import guard_loading
+from arm_plugin.models.patches import adapt_patches
+
+_ENCODING_SIZE = 7
+_FIXED = dict(pos_embed="none", dynamic_img_size=True, patch_drop_rate=0.0)
+
+
+class VisionTransformerAPS(VisionTransformer):
+    """Takes timm's arguments and `aps_criterion`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = pop_options(PhaseOptions, kwargs)
+        for name, value in _FIXED.items():
+            if kwargs.setdefault(name, value) != value:
+                raise UsageError(f"{name}={kwargs[name]!r} must be {value!r} for APS.")
+        kwargs.setdefault("dynamic_img_pad", True)
+        super().__init__(*args, **kwargs)
+        adapt_patches(self.patch_embed, options, 1)
+        like, width = self.patch_embed.proj.weight, self.embed_dim
+        # The name's start puts it into timm's stem group for layer decay.
+        self.pos_embed_conv = PhaseConv2d(
+            width,
+            width,
+            _ENCODING_SIZE,
+            padding=_ENCODING_SIZE // 2,
+            groups=width,
+            padding_mode="circular",
+            device=like.device,
+            dtype=like.dtype,
+        )
+        guard_loading(self)
+
+    def _pos_embed(self, x: Tensor) -> Tensor:
+        x = x + self.pos_embed_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # (B, H, W, C)
+        x = x.flatten(1, 2)
+        if self.reg_token is not None:
+            x = torch.cat([self.reg_token.expand(x.shape[0], -1, -1), x], 1)
+        if self.cls_token is not None:
+            x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], 1)
+        return self.pos_drop(x)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        _replace_table(state, prefix, self)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _replace_table(state: dict[str, Tensor], prefix: str, model: Any) -> None:
+    """Make stock weights a starting point, with an encoding that adds nothing yet."""
+    if (table := state.pop(f"{prefix}pos_embed", None)) is None:
+        return
+    if f"{prefix}cls_token" in state and not model.no_embed_class:
+        state[f"{prefix}cls_token"] = state[f"{prefix}cls_token"] + table[:, :1]
+    for name, value in model.pos_embed_conv.state_dict().items():
+        state[f"{prefix}pos_embed_conv.{name}"] = table.new_zeros(value.shape)
+    logging.getLogger("arm_plugin").warning(
+        "These weights were trained with a position table, which an invariant model cannot use. "
+        "It is left out, and the model needs fine-tuning before its answers are any good."
+    )
+
+
+def _filter_checkpoint(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    state = dict(state.get("model", state))
+    _replace_table(state, "", model)  # older timm releases would resize it to a table of None
+    return checkpoint_filter_fn(state, model, adapt_layer_scale=True)
+
+
+@equip.register(VisionTransformerAPS)
+def _equip_circular(model: nn.Module, options: ARMOptions) -> None:
+    equip_vit(model, options, border="circular")
+
+
+default_cfgs = generate_default_cfgs(stock_cfgs("deit_s_aps", "deit_small_patch16_224"))
+
+
+@register_model
+def deit_s_aps(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    feature_cfg = dict(out_indices=kwargs.pop("out_indices", 3), feature_cls="getter")
+    return build(
+        VisionTransformerAPS,
+        "deit_s_aps",
+        pretrained,
+        pretrained_filter_fn=_filter_checkpoint,
+        feature_cfg=feature_cfg,
+        **dict(embed_dim=384, num_heads=6) | kwargs,
+    )

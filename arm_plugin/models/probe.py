@@ -1,0 +1,120 @@
+"""Runs a copy of a model on shifted pictures, to find its strides and to check its invariance."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from arm_plugin.errors import UsageError
+
+Size = tuple[int, ...]
+_TOLERANCE = 1e-4  # of a tensor's largest value
+
+
+def stand_in(model: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU in which no untrained layer hides another's fault."""
+    if any(value.is_meta for value in model.parameters()):
+        raise UsageError("A model on the meta device cannot be checked. Give it weights first.")
+    twin = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for value in twin.parameters():
+        if value.numel() and value.min() == value.max():  # such as a branch that starts at zero
+            value.add_(0.1 * torch.randn(value.shape, generator=generator))
+    for module in twin.modules():
+        if isinstance(module, _BatchNorm):  # untrained statistics let the signal die out
+            module.train()
+    return twin
+
+
+def shrinkage(model: nn.Module, input_size: Size) -> dict[str, set[tuple[Size, int]]]:
+    """For each module that makes a map smaller by a whole factor: the map's size, and the factor.
+
+    Global pooling does not count.
+    """
+    found: dict[str, set[tuple[Size, int]]] = {}
+
+    def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        pair = [*inputs, output]
+        if len(pair) == 2 and all(isinstance(x, Tensor) and x.dim() == 4 for x in pair):
+            size, (rows, columns) = tuple(inputs[0].shape[2:]), output.shape[2:]
+            factor = size[0] // rows
+            if factor > 1 and rows * columns > 1 and size == (factor * rows, factor * columns):
+                found.setdefault(name, set()).add((size, factor))
+
+    _run(model, _pictures(input_size, []), lambda *_: None, note)
+    return found
+
+
+def find_fault(model: nn.Module, input_size: Size) -> str | None:
+    """Name the first thing that a circular shift changes by more than moving it, if any."""
+    # A stride below a total of 2ⁿ shows only under a shift of 2ⁿ.
+    shifts = [2**power for power in range(math.ceil(math.log2(min(input_size[1:]))))]
+    pictures = _pictures(input_size, shifts)
+    faults: list[str] = []
+    running: list[str] = []
+
+    def before(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if running and not faults and not _alike(inputs, len(pictures), in_any_order=True):
+            faults.append(f"the code of {running[-1]}, before it calls {name},")
+        running.append(f"{name or 'the model'} ({type(module).__name__})")
+
+    def after(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        title = running.pop()
+        if not faults and not _alike(output, len(pictures), in_any_order=True):
+            faults.append(title)
+
+    output = _run(model, pictures, before, after)
+    if not any(tensor.shape[:1] == (len(pictures),) for tensor in _tensors(output)):
+        return "its result, which holds no tensor with a row for each image,"
+    if not faults and not _alike(output, len(pictures), in_any_order=False):
+        return "its result, a map that moves with the picture,"
+    return next(iter(faults), None)
+
+
+def _pictures(input_size: Size, shifts: list[int]) -> Tensor:
+    """One picture, its shifts, and last another, which keeps batch statistics from being 0."""
+    first, other = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
+    return torch.stack([first, *(first.roll((s, s), (1, 2)) for s in shifts), 2 * other + 1])
+
+
+def _run(
+    model: nn.Module, pictures: Tensor, before: Callable[..., None], after: Callable[..., None]
+) -> Any:
+    try:
+        with ExitStack() as hooks, torch.no_grad(), torch.autocast("cpu", enabled=False):
+            hooks.enter_context(torch.random.fork_rng(devices=[]))
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
+                hooks.enter_context(module.register_forward_hook(partial(after, name)))
+            return model(pictures)
+    except Exception as error:  # the model's own code, which may raise anything
+        raise UsageError(
+            f"{type(model).__name__} does not run on a {tuple(pictures.shape)} probe ({error}). "
+            "If it needs another size, pass input_size=(channels, height, width)."
+        ) from error
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _alike(value: Any, batch: int, in_any_order: bool) -> bool:
+    for tensor in _tensors(value):
+        is_phase = in_any_order and not tensor.is_floating_point()
+        if tensor.shape[:1] == (batch,) and tensor.numel() and not is_phase:
+            rows = tensor[:-1].reshape(batch - 1, -1).float().numpy()
+            rows = np.sort(rows) if in_any_order else rows
+            if not np.abs(rows - rows[0]).max() <= _TOLERANCE * np.abs(rows[0]).max():
+                return False
+    return True

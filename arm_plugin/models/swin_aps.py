@@ -1,0 +1,122 @@
+"""timm's Swin, exactly invariant to circular shifts.
+
+Each image chooses the phase of the patch grid, of each stage's windows and of each merge. Windows
+wrap around the border, so they need no mask.
+"""
+
+from typing import Any, Optional
+
+import torch
+import torch.fx
+from timm.models import generate_default_cfgs, register_model
+from timm.models.swin_transformer import SwinTransformer, SwinTransformerStage
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from arm_plugin.layers.aps import PhaseOptions
+from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.models.attach import equip
+from arm_plugin.models.building import extend, pop_options, stock_cfgs
+from arm_plugin.models.loading import guard_loading
+from arm_plugin.models.patches import adapt_patches
+from arm_plugin.models.swin_transformer import (
+    ARM_BLOCKS,
+    AnySizeMerging,
+    SwinARMBlock,
+    SwinTransformerARM,
+    TraceableBlock,
+    create_swin,
+    equip_stages,
+)
+from arm_plugin.ops.gather import roll
+from arm_plugin.ops.phase import select_phase, select_window
+
+torch.fx.wrap("roll")
+torch.fx.wrap("select_phase")
+torch.fx.wrap("select_window")
+
+
+class CyclicBlock(TraceableBlock):
+    def get_attn_mask(
+        self,
+        x: Optional[Tensor] = None,
+        device: Optional[torch.device] = None,
+        dtype: Optional[torch.dtype] = None,
+    ) -> Optional[Tensor]:
+        return None
+
+
+class CyclicARMBlock(CyclicBlock, SwinARMBlock):
+    pass
+
+
+class AdaptiveStage(SwinTransformerStage):
+    """Maps are (B, H, W, C)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.merges:
+            x = self._from(x, select_phase(x.permute(0, 3, 1, 2), 2, self.aps_criterion))
+        x = self.downsample(x)
+        # The window's own place, not its offset on a grid: the map need not hold whole windows.
+        corner = select_window(x.permute(0, 3, 1, 2), self.blocks[0].window_size)
+        x = self._from(x, corner)
+        for block in self.blocks:
+            if self.grad_checkpointing and not torch.jit.is_scripting():
+                x = checkpoint(block, x, use_reentrant=False)
+            else:
+                x = block(x)
+        return self._from(x, -corner)
+
+    def _from(self, x: Tensor, corner: Tensor) -> Tensor:
+        return roll(x.permute(0, 3, 1, 2), -corner).permute(0, 2, 3, 1)
+
+
+class SwinTransformerAPS(SwinTransformer):
+    """Takes timm's arguments and `aps_criterion`."""
+
+    def __init__(self, *args: Any, strict_img_size: bool = False, **kwargs: Any) -> None:
+        options = pop_options(PhaseOptions, kwargs)
+        SwinTransformer.__init__(self, *args, strict_img_size=strict_img_size, **kwargs)
+        self.patch_embed.dynamic_img_pad = not strict_img_size
+        adapt_patches(self.patch_embed, options, 2 ** (len(self.layers) - 1))
+        for index, stage in enumerate(self.layers):
+            extend(stage, AdaptiveStage)
+            stage.merges, stage.aps_criterion = index > 0, options.aps_criterion
+            if stage.merges:
+                extend(stage.downsample, AnySizeMerging)
+            for block in stage.blocks:
+                extend(block, CyclicBlock).attn_mask = None
+        guard_loading(self)
+
+
+class SwinTransformerARMAPS(SwinTransformerAPS, SwinTransformerARM):
+    """Takes those of `ARMOptions` besides."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arm = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith("arm_")}
+        options = pop_options(ARMOptions, arm)
+        super().__init__(*args, **kwargs)
+        equip(self, options)
+
+
+@equip.register(SwinTransformerAPS)
+def _equip_cyclic(model: nn.Module, options: ARMOptions) -> None:
+    equip_stages(model, options)
+    extend(model, SwinTransformerARMAPS)
+
+
+ARM_BLOCKS[AdaptiveStage] = (CyclicARMBlock, "circular")
+default_cfgs = generate_default_cfgs(
+    stock_cfgs("swin_t_aps", "swin_tiny_patch4_window7_224")
+    | stock_cfgs("swin_t_arm_aps", "swin_tiny_patch4_window7_224")
+)
+
+
+@register_model
+def swin_t_aps(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return create_swin(SwinTransformerAPS, "swin_t_aps", pretrained, kwargs)
+
+
+@register_model
+def swin_t_arm_aps(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return create_swin(SwinTransformerARMAPS, "swin_t_arm_aps", pretrained, kwargs)

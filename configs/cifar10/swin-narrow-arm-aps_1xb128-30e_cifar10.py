@@ -1,0 +1,3 @@
+_base_ = "swin-narrow_1xb128-30e_cifar10.py"
+
+model = dict(backbone=dict(model_name="swin_t_arm_aps"))
