@@ -10,7 +10,9 @@ nox.options.stop_on_first_error = True
 
 TEST_TOOLS = ["pytest", "hypothesis", "scipy"]
 # The smallest of each kind. The others differ from these in their sizes alone.
-OUR_MODELS = "swin_t_arm or deit_t_arm or resnet18_aps or resnet50_aps or resnet20_cifar"
+OUR_MODELS = (
+    "swin_t_a or deit_t_arm or deit_s_aps or resnet18_aps or resnet50_aps or resnet20_cifar"
+)
 
 
 @nox.session

@@ -63,17 +63,13 @@ def best_phase(sample, stride, criterion):
 
 
 def best_window(sample, window):
-    """The first cell of the cyclic window of most texture, in one (C, H, W) map."""
+    """The first cell of the cyclic window with the largest sum, in one (C, H, W) map."""
     shade = np.einsum("chw,c->hw", sample.double().numpy(), (np.arange(len(sample)) + 2) ** -0.5)
-    value = ndimage.correlate(shade, np.outer([1, 0.414], [1, 0.618]), mode="wrap", origin=-1)
-    value /= np.abs(value).max()
-    texture = value * (value + 0.732)
 
     def score(corner):
-        moved = np.roll(texture, (-corner[0], -corner[1]), (0, 1))
-        return round(moved[: window[0], : window[1]].sum(), 9), moved[0, 0]
+        return np.roll(shade, (-corner[0], -corner[1]), (0, 1))[: window[0], : window[1]].sum()
 
-    return max(np.ndindex(texture.shape), key=score)
+    return max(np.ndindex(shade.shape), key=score)
 
 
 def components(x, phases, stride):
@@ -113,6 +109,8 @@ def tie_images(side=32):
     stripes = torch.zeros_like(noise)
     stripes[0, :, ::2] = stripes[1, :, 1::2] = 1
 
+    diagonal = ((torch.arange(side)[:, None] - torch.arange(side)) % side).expand(3, -1, -1)
+
     def enlarged(factor):
         small = noise[:, : side // factor, : side // factor]
         return small.repeat_interleave(factor, 1).repeat_interleave(factor, 2)
@@ -126,6 +124,9 @@ def tie_images(side=32):
         "checkerboard": (2.0 * parity - 1).expand(3, -1, -1),
         "signs": noise.sign(),
         "coloured stripes": stripes,
+        "diagonal stripes": (diagonal % 8 < 4).float(),
+        "diagonal band": (diagonal < side // 2).float(),
+        "twin lines": ((diagonal == 0) | (diagonal == 11)).float(),
         "twin objects": twins,
         "flat": torch.ones_like(noise),
         "black": torch.zeros_like(noise),

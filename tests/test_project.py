@@ -33,7 +33,7 @@ def imports(path):
 
 @pytest.mark.parametrize("part", ROW_OF)
 def test_imports_point_down(part):
-    files = [*ROOT.glob(f"arm_plugin/{part}/*.py"), *ROOT.glob(f"arm_plugin/{part}.py")]
+    files = [*ROOT.glob(f"arm_plugin/{part}/**/*.py"), *ROOT.glob(f"arm_plugin/{part}.py")]
     names = [name for file in files for name in imports(file)]
     assert names
     ours = {name[1] for name in names if name[0] == "arm_plugin"} - {part, "version"}
@@ -51,7 +51,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/audit.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/models.md", "docs/audit.md", "docs/existing-models.md"]
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

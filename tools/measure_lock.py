@@ -38,8 +38,8 @@ def views_of(scene: Scene, random: np.random.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def probabilities(name: str, files: list[Path]) -> Tensor:
-    """(2, images, views, classes): the stock model's, and the locked one's."""
+def probabilities(name: str, files: list[Path], strides: list[int]) -> Tensor:
+    """(models, images, views, classes): the stock model's, then a locked one's for each stride."""
     model = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
     config = resolve_data_config(model=model)
     framing = Framing(config["input_size"][1:], config["crop_pct"])
@@ -48,7 +48,8 @@ def probabilities(name: str, files: list[Path]) -> Tensor:
     for index, file in enumerate(files):
         views = views_of(Scene(open_image(file), framing, 8), np.random.default_rng(index))
         views = ((views - mean) / deviation).contiguous(memory_format=torch.channels_last)
-        results.append(torch.stack([model(views), GridLock(model)(views)]).softmax(-1))
+        locked = [GridLock(model, stride)(views) for stride in strides]
+        results.append(torch.stack([model(views), *locked]).softmax(-1))
     return torch.stack(results, 1)
 
 
@@ -72,7 +73,7 @@ def report(found: Tensor, labels: Tensor) -> None:
     right = 100 * (found[:, :, :CROPS].argmax(-1) == labels[:, None]).float()
     stock, locked = right.mean(2)
     print(
-        f"Top-1 over the {CROPS} crops: {stock.mean():.1f}, locked {locked.mean():.1f}, a change of "
+        f"Top-1 over the {CROPS} crops: {stock.mean():.1f}, locked {locked.mean():.1f}: "
         f"{(locked - stock).mean():+.1f} {interval((locked - stock)[draws].mean(1), 1)}. "
         f"On the centre crop: {right[0, :, 0].mean():.1f}, locked {right[1, :, 0].mean():.1f}.\n",
         flush=True,
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("images", type=Path, help="one folder for each WordNet id")
     parser.add_argument("models", nargs="+", metavar="MODEL", help="timm names")
     parser.add_argument("--tuning", action="store_true", help="use the other half")
+    parser.add_argument("--strides", nargs="+", type=int, default=[32, 16], metavar="N")
     args = parser.parse_args()
     files = sorted(args.images.glob("*/*.JPEG"))[0 if args.tuning else 1 :: 2]
     if not files:
@@ -91,8 +93,10 @@ def main() -> None:
     ids = ImageNetInfo().label_names()
     labels = torch.tensor([ids.index(file.parent.name) for file in files])
     for name in args.models:
-        print(f"{name}, {len(files)} images, with 95% bootstrap intervals\n")
-        report(probabilities(name, files), labels)
+        found = probabilities(name, files, args.strides)
+        for index, stride in enumerate(args.strides, 1):
+            print(f"{name}, stride {stride}, {len(files)} images, 95% bootstrap intervals\n")
+            report(found[[0, index]], labels)
 
 
 if __name__ == "__main__":

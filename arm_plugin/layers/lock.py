@@ -45,6 +45,11 @@ class GridLock(nn.Module):
 
     def forward(self, images: Tensor | Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         """Further arguments reach the model as they are."""
+        if getattr(self.model, "training", False) and (args or kwargs):
+            raise UsageError(
+                "GridLock would move the pictures away from their targets. Train the model "
+                "itself, and call .eval() before you use it locked."
+            )
         if _is_batch(images):
             moved, placement = Placement.lock(images, self.stride, self.grow)  # type: ignore[arg-type]
             return placement.restore(self.model(moved, *args, **kwargs))

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from arm_plugin.errors import UsageError
-from arm_plugin.ops.anchor import find_anchor, place
+from arm_plugin.ops.anchor import find_anchor, place, spread
+from arm_plugin.ops.modes import is_eager
 from arm_plugin.ops.sampling import translate
 
 _CANVAS_MULTIPLE = 32  # what most dense models need their input's sides to be a multiple of
@@ -30,13 +31,18 @@ class Placement:
     def lock(cls, images: Tensor, stride: int, grow: bool) -> tuple[Tensor, "Placement"]:
         """Move (B, C, H, W) pictures so that their anchors lie on the stride's grid."""
         size = list(images.shape[2:])
-        while not grow and stride > 1 and 2 * stride > min(size):
+        if grow:
+            move = -find_anchor(images) % stride
+            canvas = [side + growth(stride) for side in size]
+            last = torch.stack([move[:, axis] + size[axis] - 1 for axis in range(2)], 1)
+            kept = torch.stack([move, last], 1)
+            return spread(images, move, canvas), cls(move, kept, size, canvas)
+        while stride > 1 and 2 * stride > min(size):
             stride //= 2  # a larger move would push much of so small a picture out
-        lead = 0 if grow else (stride - 1) // 2
+        lead = (stride - 1) // 2
         move = (lead - find_anchor(images)) % stride - lead
-        canvas = [side + (growth(stride) if grow else 0) for side in size]
-        moved, kept = place(images, move, canvas, 1 if grow else max(stride // 8, 1))
-        return moved, cls(move, kept, size, canvas)
+        moved, kept = place(images, move, max(stride // 8, 1))
+        return moved, cls(move, kept, size, size)
 
     def __getitem__(self, index: int) -> "Placement":
         return replace(self, move=self.move[index, None], kept=self.kept[index, None])
@@ -52,9 +58,12 @@ class Placement:
                 parts = [self.restore(part) for part in output]
             return getattr(type(output), "_make", type(output))(parts)
         if isinstance(output, Mapping):
-            if "boxes" in output:
-                return self._detections(output, batched=np.ndim(output["boxes"][:0]) == 3)
-            return _with(output, {key: self.restore(value) for key, value in output.items()})
+            if not any(map(_names_boxes, output)):
+                return _with(output, {key: self.restore(value) for key, value in output.items()})
+            has_rows = all(np.ndim(output[key][:0]) < 3 for key in output if _names_boxes(key))
+            if has_rows and len(self.move) == 1:
+                return self.restore_one(output)
+            return _with(output, {key: self._field(key, output[key]) for key in output})
         if isinstance(output, np.ndarray):
             return self.restore(torch.as_tensor(output)).numpy()
         if output is None or isinstance(output, Number | str):
@@ -65,35 +74,43 @@ class Placement:
 
     def restore_one(self, output: Any) -> Any:
         """The same for what a model returned for this placement's only picture."""
-        if isinstance(output, Mapping) and "boxes" in output:
-            return self._detections(output, batched=False)
+        if isinstance(output, Mapping):
+            return _with(output, {key: self._field(key, output[key], True) for key in output})
         if isinstance(output, Tensor | np.ndarray):
             return self.restore(output[None])[0]
         raise _unknown(output)
 
     def _is_of_one_picture(self, output: Any) -> bool:
         if isinstance(output, Mapping):
-            return "boxes" in output
+            return any(map(_names_boxes, output))
         return list(getattr(output, "shape", ())) == self.canvas
 
-    def _detections(self, found: Any, batched: bool) -> Any:
-        if not batched and len(self.move) > 1:
-            raise _unknown(found)
-        movers = dict(boxes=self.boxes, masks=self.maps, keypoints=self._keypoints)
-        moved = {}
-        for key in (key for key in movers if found.get(key) is not None and len(found[key])):
-            values = torch.as_tensor(found[key])
-            values = movers[key](values) if batched else movers[key](values[None])[0]
-            moved[key] = values if isinstance(found[key], Tensor) else values.numpy()
-        if (masks := found.get("masks")) is not None and not len(masks) and hasattr(masks, "shape"):
-            moved["masks"] = masks[..., : self.size[0], : self.size[1]]
-        return _with(found, moved)
+    def _field(self, key: Any, value: Any, alone: bool = False) -> Any:
+        """One entry of a detector's dict, which is for the batch or for one picture `alone`."""
+        covers_canvas = list(getattr(value, "shape", ()))[-2:] == self.canvas
+        has_place = _names_boxes(key) or key in ("masks", "keypoints") or covers_canvas
+        if value is None or not has_place or (not covers_canvas and len(value) == 0):
+            return value
+        values = torch.as_tensor(value)[None] if alone else torch.as_tensor(value)
+        if len(values) != len(self.move) or (key == "masks" and not covers_canvas):
+            raise _unknown(value)
+        if covers_canvas:
+            values = self.resample(values, self.size)
+        elif key == "keypoints":
+            values = self._keypoints(values)
+        elif is_eager() and 0 < values.abs().max() <= 1:
+            raise _unknown(value)  # shares of the picture's size
+        else:
+            values = self.boxes(values)
+        values = values[0] if alone else values
+        return values if isinstance(value, Tensor) else values.numpy()
 
     def boxes(self, boxes: Tensor) -> Tensor:
-        """(B, N, 4) of left, top, right and bottom, which end up within the picture."""
+        """(B, …, 4) of left, top, right and bottom, which end up within the picture."""
         if boxes.shape[-1] != 4:
             raise _unknown(boxes)
-        moved = boxes - self.move.to(boxes.device).flip(1).repeat(1, 2)[:, None]
+        move = self.move.to(boxes.device).flip(1).repeat(1, 2)
+        moved = boxes - move.view(-1, *[1] * (boxes.dim() - 2), 4)
         return moved.clamp(min=0).minimum(moved.new_tensor(self.size[::-1] * 2))
 
     def _keypoints(self, points: Tensor) -> Tensor:
@@ -140,9 +157,13 @@ def growth(stride: int) -> int:
     return -(-stride // _CANVAS_MULTIPLE) * _CANVAS_MULTIPLE
 
 
+def _names_boxes(key: Any) -> bool:
+    return str(key).endswith(("box", "boxes"))
+
+
 def _are_rows(outputs: list[Any]) -> bool:
     """One table for each picture holds boxes, even where it has as many rows as the batch."""
-    return all(getattr(each, "ndim", 0) == 2 for each in outputs)
+    return all(isinstance(each, list) or getattr(each, "ndim", 0) == 2 for each in outputs)
 
 
 def _with(mapping: Any, changes: dict[str, Any]) -> Any:

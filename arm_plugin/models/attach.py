@@ -23,8 +23,8 @@ def equip(model: nn.Module, options: ARMOptions) -> None:
     """Give one transformer an open ARM."""
     raise UsageError(
         f"add_arm found no transformer that it knows in {type(model).__name__}. It takes timm's "
-        "ViT, DeiT, Swin and SwinV2, mmdet's and mmseg's Swin, and mmseg's ViT. For a "
-        "convolutional network, use add_aps."
+        "VisionTransformer class (ViT, DeiT), Swin and SwinV2, mmdet's and mmseg's Swin, and "
+        "mmseg's ViT. For a convolutional network, use add_aps."
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import timm
 from timm.models import PretrainedCfg, build_model_with_cfg, get_pretrained_cfg
@@ -42,8 +42,8 @@ def extend(module: nn.Module, subclass: type[Extended]) -> Extended:
     If a user has subclassed the host too, their methods come first and ours are their `super()`.
     """
     if not isinstance(module, subclass):
-        own: Any = type(module)
-        module.__class__ = subclass if issubclass(subclass, own) else combined(own, subclass)
+        own, ours = cast(Any, (type(module), subclass))
+        module.__class__ = subclass if issubclass(subclass, own) else combined(own, ours)
     return module  # type: ignore[return-value]
 
 

@@ -50,6 +50,11 @@ class VisionTransformerAPS(VisionTransformer):
         )
         guard_loading(self)
 
+    def set_input_size(self, *args: Any, **kwargs: Any) -> None:
+        sampler = self.patch_embed.proj.sampler  # for a new patch size timm makes a new layer
+        super().set_input_size(*args, **kwargs)
+        adapt_patches(self.patch_embed, PhaseOptions(sampler.criterion), 1)
+
     def _pos_embed(self, x: Tensor) -> Tensor:
         x = x + self.pos_embed_conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # (B, H, W, C)
         x = x.flatten(1, 2)

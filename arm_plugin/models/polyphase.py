@@ -54,10 +54,11 @@ def add_aps(model: Model, input_size: probe.Size | None = None, **options: Any) 
     blocks = list(_blocks(twin, "", probe.shrinkage(twin, size), size[1:]))
     _convert(twin, blocks, chosen)
     if fault := probe.find_fault(twin, size):
+        uneven = size[1] % 32 or size[2] % 32
+        hint = "The total stride must divide input_size." if uneven else "GridLock takes any model."
         raise UsageError(
-            f"add_aps cannot make {type(model).__name__} exactly invariant, and has left it "
-            f"unchanged: {fault} changes under a circular shift of a {size[1]}×{size[2]} picture. "
-            "GridLock takes any model."
+            f"add_aps cannot make {type(model).__name__} exactly invariant at {size[1]}×{size[2]}, "
+            f"and has left it unchanged: {fault}. {hint}"
         )
     _convert(model, blocks, chosen)
     return model

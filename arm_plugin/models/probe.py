@@ -22,7 +22,11 @@ def stand_in(model: nn.Module) -> nn.Module:
     """A float32 copy on the CPU in which no untrained layer hides another's fault."""
     if any(value.is_meta for value in model.parameters()):
         raise UsageError("A model on the meta device cannot be checked. Give it weights first.")
-    twin = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
+    try:
+        twin = copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:  # such as a pruned weight, or an open file
+        raise UsageError(f"The check needs a copy of the model, which failed: {error}") from error
+    twin.cpu().float().eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for value in twin.parameters():
         if value.numel() and value.min() == value.max():  # such as a branch that starts at zero
@@ -45,15 +49,20 @@ def shrinkage(model: nn.Module, input_size: Size) -> dict[str, set[tuple[Size, i
         if len(pair) == 2 and all(isinstance(x, Tensor) and x.dim() == 4 for x in pair):
             size, (rows, columns) = tuple(inputs[0].shape[2:]), output.shape[2:]
             factor = size[0] // rows
-            if factor > 1 and rows * columns > 1 and size == (factor * rows, factor * columns):
+            is_global = rows * columns == 1 and not any(map(_has_stride, module.modules()))
+            if factor > 1 and not is_global and size == (factor * rows, factor * columns):
                 found.setdefault(name, set()).add((size, factor))
 
     _run(model, _pictures(input_size, []), lambda *_: None, note)
     return found
 
 
+def _has_stride(layer: nn.Module) -> bool:
+    return getattr(layer, "stride", None) not in (None, 1, (1, 1))
+
+
 def find_fault(model: nn.Module, input_size: Size) -> str | None:
-    """Name the first thing that a circular shift changes by more than moving it, if any."""
+    """Say what a circular shift first changes by more than moving it, if anything."""
     # A stride below a total of 2ⁿ shows only under a shift of 2ⁿ.
     shifts = [2**power for power in range(math.ceil(math.log2(min(input_size[1:]))))]
     pictures = _pictures(input_size, shifts)
@@ -72,10 +81,12 @@ def find_fault(model: nn.Module, input_size: Size) -> str | None:
 
     output = _run(model, pictures, before, after)
     if not any(tensor.shape[:1] == (len(pictures),) for tensor in _tensors(output)):
-        return "its result, which holds no tensor with a row for each image,"
-    if not faults and not _alike(output, len(pictures), in_any_order=False):
-        return "its result, a map that moves with the picture,"
-    return next(iter(faults), None)
+        return "its result holds no tensor with a row for each image"
+    if faults:
+        return f"{faults[0]} changes under a circular shift"
+    if not _alike(output, len(pictures), in_any_order=False):
+        return "its result is a map, which would move with each choice of phase (use a classifier)"
+    return None
 
 
 def _pictures(input_size: Size, shifts: list[int]) -> Tensor:

@@ -88,6 +88,13 @@ class SwinTransformerAPS(SwinTransformer):
                 extend(block, CyclicBlock).attn_mask = None
         guard_loading(self)
 
+    def set_input_size(self, *args: Any, **kwargs: Any) -> None:
+        sampler = self.patch_embed.proj.sampler  # for a new patch size timm makes a new layer
+        super().set_input_size(*args, **kwargs)
+        adapt_patches(
+            self.patch_embed, PhaseOptions(sampler.criterion), 2 ** (len(self.layers) - 1)
+        )
+
 
 class SwinTransformerARMAPS(SwinTransformerAPS, SwinTransformerARM):
     """Takes those of `ARMOptions` besides."""

@@ -17,7 +17,7 @@ from arm_plugin.layers.placement import Placement, growth
 from arm_plugin.models.building import combined
 
 
-def register_lock(registry: Registry, locked_class: type, method: str) -> None:
+def register_lock(registry: Registry, locked_class: Any, method: str) -> None:
     def build(model: str | dict[str, Any], stride: int = USUAL_STRIDE, **arguments: Any) -> Any:
         """`model` is the host's type or its whole config. Other arguments go to the host."""
         check_stride(stride)
@@ -25,7 +25,7 @@ def register_lock(registry: Registry, locked_class: type, method: str) -> None:
         if not hasattr(built, method):
             raise UsageError(f"GridLock needs a model with `{method}`, not {type(built).__name__}.")
         if not isinstance(built, locked_class):
-            built.__class__ = combined(locked_class, type(built))
+            built.__class__ = combined(locked_class, built.__class__)
         built.lock_stride = stride
         return built
 

@@ -52,17 +52,24 @@ def _fade(score: Tensor, dim: int, scale: int) -> Tensor:
     return (torch.minimum(inward, inward.flip(0)) / (_RIM_PER_SCALE * scale)).clamp(max=1) ** 0.25
 
 
-def place(images: Tensor, move: Tensor, size: list[int], step: int) -> tuple[Tensor, Tensor]:
-    """Put each picture on a canvas of `size`, down and right by its (B, 2) `move`.
+def spread(images: Tensor, move: Tensor, size: list[int]) -> Tensor:
+    """Put each picture at its (B, 2) `move` on a canvas of `size`, and repeat its edges."""
+    canvas = gather(images, -move, [0, 0], size, 1, "replicate")
+    return canvas.contiguous() if images.is_contiguous() else canvas  # a model may rely on it
 
-    Its edges are trimmed to multiples of `step` on the canvas, and their mean colour fills the rest.
-    Two crops of a scene that are moved onto each other then mostly give the very same canvas.
-    Returns the canvas, and the (B, 2, 2) first and last row and column that hold the picture.
+
+def place(images: Tensor, move: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    """Move each picture down and right by its (B, 2) `move`, within its own frame.
+
+    Its edges are trimmed to multiples of `step`, and their mean colour fills the gap. Two crops of
+    a scene that are moved onto each other then mostly give the very same result. Returns that,
+    and the (B, 2, 2) first and last row and column that hold the picture.
     """
+    size = list(images.shape[2:])
     first = ((move + step - 1) // step * step).clamp(min=0)
     spare = int(step > 1)  # both edges then jump at the same moves
     ends = [
-        ((move[:, axis] + images.shape[2 + axis] - spare) // step * step).clamp(max=size[axis])
+        ((move[:, axis] + size[axis] - spare) // step * step).clamp(max=size[axis])
         for axis in range(2)
     ]
     kept = torch.stack([first, torch.stack(ends, 1) - 1], 1)
@@ -70,9 +77,7 @@ def place(images: Tensor, move: Tensor, size: list[int], step: int) -> tuple[Ten
     rows = (rows >= kept[:, 0, :1]) & (rows <= kept[:, 1, :1])
     columns = (columns >= kept[:, 0, 1:]) & (columns <= kept[:, 1, 1:])
 
-    canvas = gather(images, -move, [0, 0], size, 1, "replicate")
-    if images.is_contiguous():  # the model may rely on its input's layout
-        canvas = canvas.contiguous()
+    canvas = spread(images, move, size)
     rim = _edge_sums(canvas, kept[..., 0], columns) + _edge_sums(canvas.mT, kept[..., 1], rows)
     colour = rim / (2 * (rows.sum(1) + columns.sum(1)))[:, None]
     inside = rows[:, None, :, None] & columns[:, None, None, :]

@@ -14,42 +14,35 @@ CRITERIA = ("l1", "l2", "linf", "min_l1", "min_l2")
 def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) -> Tensor:
     """Return the (B, 2) first row and column of the best component of a (B, C, H, W) map.
 
-    Components of equal norm are told apart by their neighbourhoods, then by their layout.
+    Components of equal norm are told apart by a hash of the whole map as their pixels see it.
     Along a side that `stride` does not divide, only full-length components compete.
 
     `learned` saves a pass over the output of a learned layer. There, unlike in a picture,
     different pixels have different norms, so the norms alone can settle a tie.
     """
     x = _reducible(x)
-    energy = _energy(x)
-    shade = energy if learned else _shade(x)
-    texture = _by_phase(_to_integers(_texture(shade)), stride)
-    by_row = texture.sum(3)  # (B, H / s, s, s)
-    by_column = texture.sum(1).transpose(1, 2)  # (B, W / s, s, s)
-    layout = 2 * _layout(by_row) + _layout(by_column.transpose(2, 3)).transpose(1, 2)
-    scores = torch.stack(
-        [_norm(x, energy, stride, criterion), by_row.sum(1), layout]
-    )  # (3, B, s, s)
-
+    if criterion == "linf":
+        norms = _to_unit(x.abs().amax(1))
+        best = _by_phase(_to_integers(norms), stride).amax(1).amax(2)
+    else:
+        norms = _to_unit(_sum_channels(x.abs()) if criterion.endswith("l1") else _energy(x))
+        best = _by_phase(_to_integers(norms), stride).sum(1).sum(2)
+    shade = norms if learned and criterion.endswith("l2") else _to_unit(_shade(x))
+    hashes = _by_phase(_outlook(shade), stride).amax(1).amax(2)
     rows, columns = (x.shape[2] - 1) % stride + 1, (x.shape[3] - 1) % stride + 1
-    return _best_place(scores[:, :, :rows, :columns])
+    best = -best if criterion.startswith("min_") else best
+    return _best_place(best[:, :rows, :columns], hashes[:, :rows, :columns])
 
 
 def select_window(x: Tensor, window: tuple[int, int]) -> Tensor:
     """Return the (B, 2) first row and column of the best cyclic window of a (B, C, H, W) map.
 
-    Norms say little after a LayerNorm, so a window is scored by its texture. Equal windows are
-    told apart by their first cells, then by their places in the whole map.
+    Norms say little after a LayerNorm, so a window is scored by its sum of one fixed mix of the
+    channels. Equal windows are told apart by a hash of the whole map as their corners see it.
     """
-    texture = _to_integers(_texture(_shade(_reducible(x))))
-    total = _cyclic_sums(_cyclic_sums(texture, window[0], 1), window[1], 2)
-    residue = (total + texture) % 1_000_003
-    layout = residue * residue + 1  # not linear, so that the sums of two lines rarely tie
-    # Rows, columns, rows: two rows of equal sum then differ by what lies in their columns.
-    layout = layout + _layout(layout[:, None])
-    layout = layout + _layout(layout.mT[:, None]).mT
-    layout = layout + _layout(layout[:, None])
-    return _best_place(torch.stack([total, texture, layout]))
+    shade = _to_unit(_shade(_reducible(x)))
+    total = _cyclic_sums(_cyclic_sums(_to_integers(shade), window[0], 1), window[1], 2)
+    return _best_place(total, _outlook(shade))
 
 
 def _cyclic_sums(values: Tensor, length: int, dim: int) -> Tensor:
@@ -60,13 +53,27 @@ def _cyclic_sums(values: Tensor, length: int, dim: int) -> Tensor:
     return before.narrow(dim, length, side) - before.narrow(dim, 0, side)
 
 
-def _best_place(scores: Tensor) -> Tensor:
-    """The (B, 2) best of (3, B, rows, columns) scores. Each level settles the ties of the last."""
-    columns, scores = scores.shape[3], scores.flatten(2)
-    ranked = scores[0]
-    for level in range(1, 3):
-        ranked = scores[level].masked_fill(ranked < ranked.amax(1, keepdim=True), -(1 << 62))
-    best = ranked.argmax(1)
+def _outlook(shade: Tensor) -> Tensor:
+    """For each pixel, a 32-bit hash of the whole (B, H, W) map, rolled to start at that pixel.
+
+    Two pixels with one hash see the same map, so either is as good as the other.
+    """
+    hashes = (shade * 16_777_213.0).int()
+    factor = 1_103_515_246  # twice an odd number: no round can then cancel a regular pattern
+    for dim in [2, 1]:
+        reach = 1
+        while reach < shade.shape[dim]:  # each round doubles the stretch that a hash covers
+            hashes = hashes.roll(-reach, dim).add_(hashes, alpha=factor)
+            reach, factor = 2 * reach, factor * factor % 536_870_909 * 4 + 2
+        hashes = hashes ^ (hashes >> 15)  # folds the high bits in, and clears the sign
+    return hashes
+
+
+def _best_place(scores: Tensor, hashes: Tensor) -> Tensor:
+    """The (B, 2) place of the best of (B, rows, columns) scores. Hashes settle their ties."""
+    columns, scores = scores.shape[2], scores.flatten(1)
+    beaten = scores < scores.amax(1, keepdim=True)
+    best = hashes.flatten(1).masked_fill(beaten, -1).argmax(1)
     return torch.stack([best // columns, best % columns], 1)
 
 
@@ -101,37 +108,6 @@ def _shade(x: Tensor) -> Tensor:
     """One value per pixel, which keeps its sign and weighs every channel differently."""
     channel = torch.arange(x.shape[1], device=x.device, dtype=x.dtype)
     return _sum_channels(x * (channel + 2).rsqrt()[:, None, None])
-
-
-def _norm(x: Tensor, energy: Tensor, stride: int, criterion: str) -> Tensor:
-    """Rank the components by the criterion: (B, s, s), larger being better."""
-    if criterion == "linf":
-        return _by_phase(_to_integers(_to_unit(x.abs().amax(1))), stride).amax([1, 3])
-    per_pixel = _sum_channels(x.abs()) if criterion.endswith("l1") else energy
-    total = _by_phase(_to_integers(_to_unit(per_pixel)), stride).sum(1).sum(2)
-    return -total if criterion.startswith("min_") else total
-
-
-def _texture(shade: Tensor) -> Tensor:
-    """A statistic of each pixel's neighbourhood that mirroring, transposing and negating change."""
-    value = shade + 0.618 * shade.roll(-1, 2)
-    value = _to_unit(value + 0.414 * value.roll(-1, 1))
-    return value * (value + 0.732) / 2
-
-
-def _layout(lines: Tensor) -> Tensor:
-    """Hash where each component lies in the whole map, to tell identical distant objects apart.
-
-    `lines` is (B, n, s, s): a sum for every line (n, s) and every phase across it.
-    """
-    prime = 1_000_003
-    lines = lines % prime
-    totals = lines.sum(3).flatten(1)  # (B, n * s)
-    count = totals.shape[1]
-    # The running sum of a zero-mean cycle, less its own mean, moves with the cycle.
-    running = (count * totals - totals.sum(1, keepdim=True)).cumsum(1)
-    field = (count * running - running.sum(1, keepdim=True)) % prime
-    return (lines * field.view(lines.shape[0], -1, lines.shape[2], 1)).sum(1)
 
 
 def _to_unit(values: Tensor) -> Tensor:

@@ -101,6 +101,7 @@ def test_boxes_masks_and_keypoints_come_back(grow):
         lambda x: (x[:, 0] > 0.7).numpy(),
         lambda x: list(x[:, 0] > 0.7),
         lambda x: OrderedDict(out=(x > 0.7).float(), aux=None),
+        lambda x: dict(bbox=torchvision.ops.masks_to_boxes(x[:, 0] > 0.7), labels=x[:, 0] > 0.7),
         lambda x: (torch.ones(len(x), 4), (x > 0.7).float()),
     ],
 )
@@ -180,10 +181,13 @@ def test_a_timm_model_gives_its_stride_and_stays_as_it_is(name, stride):
     "model",
     [
         lambda x: torch.zeros(len(x), 100, 6),
-        lambda x: dict(pred_boxes=torch.zeros(len(x), 100, 4)),
+        lambda x: dict(pred_boxes=torch.rand(len(x), 100, 4)),
         lambda x: [torch.zeros(7, 6) for _ in x],
         lambda x: [torch.zeros(len(x), 6) for _ in x],
         lambda x: [object() for _ in x],
+        lambda x: [[[10, 20, 30, 40]] for _ in x],
+        lambda x: [dict(boxes=torch.tensor([[0.1, 0.2, 0.3, 0.4]])) for _ in x],
+        lambda x: [dict(boxes=torch.zeros(1, 4), masks=torch.zeros(1, 1, 28, 28)) for _ in x],
     ],
 )
 def test_boxes_that_it_cannot_recognise_are_refused_rather_than_left_in_place(model):
@@ -198,3 +202,5 @@ def test_bad_arguments_are_named():
         GridLock(detect, 0)
     with pytest.raises(UsageError, match=r"not \(3, 64, 64\)"):
         GridLock(detect)(torch.zeros(3, 64, 64))
+    with pytest.raises(UsageError, match="away from their targets"):
+        GridLock(torch.nn.Identity())(crops(CORNERS), [dict(boxes=torch.ones(1, 4))])

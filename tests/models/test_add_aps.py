@@ -130,6 +130,11 @@ def test_leaves_dtype_mode_statistics_and_the_random_stream(dtype, training):
     assert largest_change(model.eval(), torch.randn(2, 3, 64, 64).to(dtype)) < 1e-2
 
 
+def test_a_last_stride_down_to_one_pixel_is_no_global_pool():
+    model = add_aps(trained(host("basic")), input_size=(3, 32, 32))
+    assert largest_change(model, torch.randn(2, 3, 64, 64)) < 1e-4
+
+
 def test_a_users_own_network_with_a_shared_pool():
     pool = nn.MaxPool2d(2)
     model = classifier(nn.Conv2d(4, 4, 3, padding="same"), pool, nn.Conv2d(4, 4, 5, 1, 2), pool)
@@ -147,7 +152,7 @@ def test_a_users_own_network_with_a_shared_pool():
         (lambda: nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(768, 2)), r"2 \(Linear\)"),
         (lambda: timm.create_model("tf_mobilenetv3_small_075"), r"conv_stem \(Conv2dSame\)"),
         (lambda: host("deit"), r"the code of the model \(VisionTransformer\)"),
-        (lambda: host("basic", features_only=True), "its result, a map"),
+        (lambda: host("basic", features_only=True), "its result is a map"),
     ],
 )
 def test_a_model_that_stays_variant_is_refused_unchanged_and_the_fault_named(build, fault):
@@ -164,6 +169,7 @@ def test_a_model_that_stays_variant_is_refused_unchanged_and_the_fault_named(bui
         (dict(blur=3), "only blur=1"),
         (dict(aps_criterion="l3"), "aps_criterion='l3'"),
         (dict(criterion="l1"), "Unknown argument criterion"),
+        (dict(input_size=(3, 33, 33)), "total stride must divide input_size"),
         (dict(input_size=224), "input_size=224 must be"),
         (dict(input_size=(1, 64, 64)), "does not run on a"),
     ],

@@ -67,7 +67,7 @@ def test_a_tag_asks_the_hub_for_the_stock_weights(name, stock_name, monkeypatch)
 def test_closed_it_equals_the_host_at_other_sizes(family):
     dynamic = dict(dynamic_img_size=True, dynamic_img_pad=True)
     stock = randomise(
-        host(family, **(dict(strict_img_size=False) if family == "swin" else dynamic))
+        host(family, **(dict(strict_img_size=False) if family.startswith("swin") else dynamic))
     )
     model, x = ours(family), torch.randn(1, 3, 228, 100)
     model.load_state_dict(stock.state_dict())
@@ -93,7 +93,7 @@ def test_an_overlay_file_serves_other_class_counts_and_features(family, tmp_path
     assert model(x).shape == (1, 5)
     torch.testing.assert_close(model.forward_features(x), source.forward_features(x))
     last = ours(family, features_only=True, **load)(x)[-1]
-    last = last.permute(0, 3, 1, 2) if family == "swin" else last
+    last = last.permute(0, 3, 1, 2) if family.startswith("swin") else last
     torch.testing.assert_close(last, source.forward_intermediates(x)[1][-1])
     assert ours(family, in_chans=1, **load)(x[:, :1]).isfinite().all()
     assert notices(caplog) == []

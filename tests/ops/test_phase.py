@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -88,10 +89,10 @@ def test_choice_ignores_the_rest_of_the_batch(neighbour):
 
 
 @given(
-    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(4, 13), st.integers(4, 13)),
+    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(5, 13), st.integers(5, 13)),
     st.tuples(st.integers(1, 4), st.integers(1, 4)),
 )
-def test_window_is_the_one_of_most_texture(shape, window):
+def test_window_is_the_one_with_the_largest_sum(shape, window):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
     assert select_window(x, window).tolist() == [list(reference.best_window(s, window)) for s in x]
 
@@ -103,3 +104,33 @@ def test_every_binary_4x4_picture_starts_at_the_same_window_after_a_shift(window
     for shift in [(0, 1), (3, 2)]:
         moved = x.roll(shift, (2, 3))
         assert torch.equal(roll(moved, -select_window(moved, window)), expected)
+
+
+def drawings(count, side):
+    """Sums of slanted stripes, small blocks and their own mirror images, which tie in many ways."""
+    random = np.random.default_rng(0)
+    rows, columns = np.indices((side, side))
+    for _ in range(count):
+        x = np.zeros((side, side))
+        for kind in random.integers(0, 3, 3):
+            (a, b), place = random.integers(-2, 3, 2), random.integers(0, side, 2)
+            if kind == 0:
+                period = side >> random.integers(3)
+                x = x + (
+                    (a * rows + b * columns + place[0]) % period <= random.integers(period // 2)
+                )
+            elif kind == 1:
+                x = x + np.roll((rows < a + 3) & (columns < b + 3), place, (0, 1))
+            else:
+                x = x + [x.T, x[::-1], np.rot90(x), -np.roll(x, place, (0, 1))][a]
+        yield x
+
+
+@pytest.mark.parametrize("stride", [2, 4, 16])
+def test_regular_drawings_are_sampled_alike_after_a_shift(stride):
+    x = torch.tensor(np.stack(list(drawings(1000, 16))))[:, None].float()
+    moved = x.roll((3, 5), (2, 3))
+    found = aligned(moved, stride, "l2")
+    assert equal_up_to_whole_cells(found, aligned(x, stride, "l2"), stride).all()
+    starts = [roll(each, -select_window(each, (stride, stride))) for each in (x, moved)]
+    assert torch.equal(*starts)
