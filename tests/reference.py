@@ -67,13 +67,19 @@ def best_window(sample, window):
     shade = np.einsum("chw,c->hw", sample.double().numpy(), (np.arange(len(sample)) + 2) ** -0.5)
 
     def score(corner):
-        return np.roll(shade, (-corner[0], -corner[1]), (0, 1))[: window[0], : window[1]].sum()
+        moved = np.roll(shade, (-corner[0], -corner[1]), (0, 1))
+        return moved[: window[0], : window[1]].sum() + moved[0, 0]
 
     return max(np.ndindex(shade.shape), key=score)
 
 
 def components(x, phases, stride):
     return torch.stack([s[:, i::stride, j::stride] for s, (i, j) in zip(x, phases, strict=True)])
+
+
+def equal_up_to_whole_cells(a, b, stride):
+    cells = itertools.product(range(0, a.shape[2], stride), range(0, a.shape[3], stride))
+    return torch.stack([(a.roll(cell, (2, 3)) == b).flatten(1).all(1) for cell in cells]).any(0)
 
 
 def randomise(model):

@@ -16,7 +16,7 @@ ROWS = [
     ["models"],
     ["training"],
     ["openmmlab"],
-    ["auditing", "conversion"],
+    ["auditing", "conversion", "exporting"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

@@ -1,11 +1,9 @@
 """Turns a user's way of naming a model into a `Subject`."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from torch import nn
@@ -14,14 +12,10 @@ from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.catalog import config_names
 from arm_plugin.data.scene import Framing
-from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.errors import UsageError
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models import layouts
-from arm_plugin.models.creation import create_model
-from arm_plugin.models.loading import load_exactly
+from arm_plugin.models.creation import CHECKPOINT_SUFFIXES, load_classifier, rebuild
 from arm_plugin.models.weights import read_about, read_weights
-
-CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
 
 
 def is_config(name: str) -> bool:
@@ -61,9 +55,7 @@ def _load(model: Any, settings: Settings) -> Subject:
         name = str(model)
         if is_config(name):
             return _from_config(name, None, settings)
-        if name.endswith(CHECKPOINT_SUFFIXES):
-            return _from_checkpoint(name, settings)
-        return _from_timm_name(name, settings)
+        return _classifier(name, *load_classifier(name, settings.pretrained), settings)
     if isinstance(model, GridLock):
         subject = _load(model.model, settings)
         subject.name, subject.model = f"{subject.name} (locked)", model
@@ -78,37 +70,6 @@ def _load(model: Any, settings: Settings) -> Subject:
     return Subject(getattr(model, "__name__", type(model).__name__), model)
 
 
-def _from_timm_name(name: str, settings: Settings) -> Subject:
-    if ":" not in name and not timm.is_model(name):
-        close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise UsageError(f"{name} is no timm model, checkpoint or config.{hint}")
-    trained = False
-    try:
-        known = None if ":" in name else timm.get_pretrained_cfg(name)
-        trained = settings.pretrained and (":" in name or bool(known and known.has_weights))
-        model = timm.create_model(name, pretrained=trained)
-    except Exception as error:  # each release of the hub's client has error types of its own
-        hint = " To audit it with random weights, add --untrained." if trained else ""
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"Cannot load {name} ({cause}).{hint}") from error
-    subject = _timm_subject(name, _laid_out(model), {}, settings)
-    subject.weights = "trained" if trained else "untrained"
-    if trained and "without ARM or APS" in (origin := model.pretrained_cfg.get("description", "")):
-        subject.notes.append(origin)
-    return subject
-
-
-def _from_checkpoint(path: str, settings: Settings) -> Subject:
-    weights, about = read_weights(path), read_about(path)
-    if "model" not in about:
-        raise UsageError(
-            f"{path} does not say which model it is for: it is no classifier from arm-plugin "
-            f"train. Name its config first: arm-plugin audit CONFIG {path}"
-        )
-    return _trained_classifier(path, about, weights, settings)
-
-
 def _from_config(name: str, checkpoint: str | None, settings: Settings) -> Subject:
     from arm_plugin.training.config import import_modules, load_config
 
@@ -121,9 +82,10 @@ def _from_config(name: str, checkpoint: str | None, settings: Settings) -> Subje
             model=config.model.backbone, transform=config.test_dataloader.dataset.transform
         )
         if checkpoint is None:
-            return _trained_classifier(title, about, None, settings)
+            return _classifier(title, *rebuild(title, about, None), settings)
         weights = read_weights(checkpoint)
-        return _trained_classifier(title, read_about(checkpoint) | about, weights, settings)
+        about = read_about(checkpoint) | about
+        return _classifier(title, *rebuild(title, about, weights), settings)
 
     import_modules(config)
     from arm_plugin.openmmlab.predictor import Predictor
@@ -136,29 +98,13 @@ def _from_config(name: str, checkpoint: str | None, settings: Settings) -> Subje
     return subject
 
 
-def _trained_classifier(
-    name: str, about: dict[str, Any], weights: dict[str, Any] | None, settings: Settings
-) -> Subject:
-    # A file must not be able to send timm to a hub or to another file.
-    sources = ("pretrained", "checkpoint_path", "cache_dir")
-    arguments = {key: value for key, value in about["model"].items() if not key.startswith(sources)}
-    if ":" in arguments["model_name"]:
-        raise UsageError(f"{name} is for {arguments['model_name']}. Load it in Python instead.")
-    model = create_model(arguments)
-    if weights is not None:
-        load_exactly(model, layouts.under("backbone.", weights) or weights, name)
-    # What `create_transform` assumes where the training config is silent.
-    usual = dict(crop_pct=0.875, crop_mode="center", interpolation="bilinear")
-    usual |= dict(mean=timm.data.IMAGENET_DEFAULT_MEAN, std=timm.data.IMAGENET_DEFAULT_STD)
-    transform = usual | about["transform"] if "transform" in about else {}
-    subject = _timm_subject(name, _laid_out(model), transform, settings)
+def _classifier(name: str, model: Any, about: dict[str, Any], settings: Settings) -> Subject:
+    model.to(memory_format=torch.channels_last)
+    subject = _timm_subject(name, model, about["transform"], settings)
     subject.classes = about.get("classes") or subject.classes
-    subject.weights = "untrained" if weights is None else "trained"
+    subject.weights = "trained" if about["trained"] else "untrained"
+    subject.notes = about["notes"]
     return subject
-
-
-def _laid_out(model: Any) -> nn.Module:
-    return model.to(memory_format=torch.channels_last)
 
 
 def _timm_subject(name: str, model: Any, transform: dict[str, Any], settings: Settings) -> Subject:

@@ -1,7 +1,6 @@
 """`arm-plugin audit`."""
 
 import argparse
-import os
 import re
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from arm_plugin.data.scene import KINDS
 from arm_plugin.errors import UsageError
+from arm_plugin.files import check_writable
 
 BELOW_FLOOR = 3
 _NUMBERS = {
@@ -84,7 +84,7 @@ def _audit(args: argparse.Namespace) -> int:
             (models.pop(), word) if after_config and word.endswith(CHECKPOINT_SUFFIXES) else word
         )
     for target in filter(None, (args.json, args.html)):
-        _check_writable(Path(target))
+        check_writable(Path(target))
     names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device", "lock"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.classes:
@@ -108,10 +108,3 @@ def _read_names(path: Path) -> list[str]:
         return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-
-
-def _check_writable(path: Path) -> None:
-    """Before the run, whose result would otherwise be lost."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Cannot write a report to {path}.")

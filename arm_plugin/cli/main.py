@@ -12,6 +12,7 @@ from arm_plugin.version import __version__
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
 _OTHER_EXTRAS = {
     **dict.fromkeys(["scipy", "skimage", "pycocotools", "tqdm", "jinja2"], "audit"),
+    **dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "export"),
     "imagecorruptions": "corruptions",
 }
 

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from arm_plugin import doctor
+from arm_plugin.exporting import export_named
 from arm_plugin.models.convert import HOSTS, convert
 
 
@@ -14,12 +15,26 @@ def add_commands(commands: Any) -> None:
     command.add_argument("--to", choices=HOSTS, required=True)
     command.set_defaults(run=_convert)
 
+    command = commands.add_parser("export", help="write a classifier as ONNX, and check it")
+    command.add_argument("model", help="a timm name, or a checkpoint from `train`")
+    command.add_argument("target", help="an .onnx file")
+    command.add_argument("--lock", action="store_true", help="put GridLock into the file too")
+    command.add_argument("--size", type=int, help="the input's side (default: the model's own)")
+    command.add_argument(
+        "--untrained", dest="pretrained", action="store_false", help="random weights for a name"
+    )
+    command.set_defaults(run=_export)
+
     command = commands.add_parser("doctor", help="show versions, and known mismatches with cures")
     command.set_defaults(run=_doctor)
 
 
 def _convert(args: argparse.Namespace) -> None:
     print(*convert(args.source, args.target, args.to), sep="\n")
+
+
+def _export(args: argparse.Namespace) -> None:
+    print(*export_named(args.model, args.target, args.size, args.lock, args.pretrained), sep="\n")
 
 
 def _doctor(args: argparse.Namespace) -> int:

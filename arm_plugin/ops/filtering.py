@@ -7,10 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arm_plugin.ops.gather import pad
+from arm_plugin.ops.modes import triton_ops, uses_triton
 
 
 def filter_per_position(x: Tensor, weights: Tensor, size: int, border: str) -> Tensor:
     """Correlate (B, H, W, C) with (B, H, W, size²) kernels that all channels share."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if uses_triton(x):
+            return triton_ops("filtering").filter_per_position(x, weights, size, border)
     padded = pad(x.permute(0, 3, 1, 2), None, [size // 2, size // 2], border).permute(0, 2, 3, 1)
     weights = weights.to(x.dtype)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)

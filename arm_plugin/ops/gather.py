@@ -5,6 +5,8 @@ from typing import Optional
 import torch
 from torch import Tensor
 
+from arm_plugin.ops.modes import triton_ops, uses_triton
+
 
 def gather(
     x: Tensor, offset: Optional[Tensor], start: list[int], size: list[int], step: int, border: str
@@ -19,6 +21,9 @@ def gather(
         step: Distance between the positions read.
         border: What lies outside the map: "circular", "replicate" or "zeros".
     """
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if uses_triton(x):
+            return triton_ops("gather").gather(x, offset, start, size, step, border)
     batch, channels, height, width = x.shape
     rows = torch.arange(start[0], start[0] + step * size[0], step, device=x.device)[None]
     columns = torch.arange(start[1], start[1] + step * size[1], step, device=x.device)[None]

@@ -1,11 +1,32 @@
-"""Whether code runs eagerly, or is being turned into a graph."""
+"""Which implementation of an operation may run: plain PyTorch, a faster eager one, or Triton's."""
+
+import importlib
+import os
+from typing import Any
 
 import torch
+from torch import Tensor
 
 # The public name is newer than torch 2.1.
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_TRITON_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def is_eager() -> bool:
-    """False under torch.compile, torch.export and tracing. TorchScript needs its own test."""
-    return not (_is_compiling() or torch.jit.is_tracing())
+    """False under torch.compile, export, tracing and torch.func. TorchScript needs its own test."""
+    return not (
+        _is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    )
+
+
+def uses_triton(x: Tensor) -> bool:
+    """Only on request, because the kernels have not been timed on a GPU."""
+    if not is_eager() or os.environ.get("ARM_PLUGIN_TRITON") != "1":
+        return False
+    runs_here = x.is_cuda or (x.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")
+    return runs_here and x.dtype in _TRITON_DTYPES and x.numel() > 0
+
+
+def triton_ops(name: str) -> Any:
+    """Imported on first use: Triton is slow to import, and absent from most CPU installs."""
+    return importlib.import_module(f"arm_plugin.ops.gpu.{name}")

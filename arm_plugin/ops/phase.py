@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arm_plugin.ops.modes import triton_ops, uses_triton
+
 CRITERIA = ("l1", "l2", "linf", "min_l1", "min_l2")
 
 
@@ -20,6 +22,9 @@ def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) 
     `learned` saves a pass over the output of a learned layer. There, unlike in a picture,
     different pixels have different norms, so the norms alone can settle a tie.
     """
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if uses_triton(x) and max(x.shape[2:]) <= 8192:
+            return triton_ops("phase").select_phase(x, stride, criterion, learned)
     x = _reducible(x)
     if criterion == "linf":
         norms = _to_unit(x.abs().amax(1))
@@ -27,8 +32,11 @@ def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) 
     else:
         norms = _to_unit(_sum_channels(x.abs()) if criterion.endswith("l1") else _energy(x))
         best = _by_phase(_to_integers(norms), stride).sum(1).sum(2)
-    shade = norms if learned and criterion.endswith("l2") else _to_unit(_shade(x))
-    hashes = _by_phase(_outlook(shade), stride).amax(1).amax(2)
+    if learned and criterion.endswith("l2"):
+        marks = _to_marks(norms)
+    else:
+        marks = _exact_marks(x) if _is_narrow(x) else _to_marks(_to_unit(_shade(x)))
+    hashes = _by_phase(_outlook(marks), stride).amax(1).amax(2)
     rows, columns = (x.shape[2] - 1) % stride + 1, (x.shape[3] - 1) % stride + 1
     best = -best if criterion.startswith("min_") else best
     return _best_place(best[:, :rows, :columns], hashes[:, :rows, :columns])
@@ -41,8 +49,10 @@ def select_window(x: Tensor, window: tuple[int, int]) -> Tensor:
     channels. Equal windows are told apart by a hash of the whole map as their corners see it.
     """
     shade = _to_unit(_shade(_reducible(x)))
-    total = _cyclic_sums(_cyclic_sums(_to_integers(shade), window[0], 1), window[1], 2)
-    return _best_place(total, _outlook(shade))
+    cells = _to_integers(shade)
+    # The corner counts twice, so that the offsets of a window as large as the map differ too.
+    total = _cyclic_sums(_cyclic_sums(cells, window[0], 1), window[1], 2) + cells
+    return _best_place(total, _outlook(_to_marks(shade)))
 
 
 def _cyclic_sums(values: Tensor, length: int, dim: int) -> Tensor:
@@ -53,16 +63,30 @@ def _cyclic_sums(values: Tensor, length: int, dim: int) -> Tensor:
     return before.narrow(dim, length, side) - before.narrow(dim, 0, side)
 
 
-def _outlook(shade: Tensor) -> Tensor:
+def _to_marks(values: Tensor) -> Tensor:
+    """32-bit integers to hash, from values within ±1."""
+    return (values * 12_345_679.0).int()
+
+
+def _exact_marks(x: Tensor) -> Tensor:
+    """The same from a picture's channels, by steps that every device and runtime rounds alike."""
+    largest = x.abs().amax([1, 2, 3], keepdim=True).clamp_min(1e-30)
+    channels = (x / (largest * 8.1e-8)).int()
+    marks = channels[:, 0]
+    for channel in range(1, x.shape[1]):
+        marks = channels[:, channel].add(marks, alpha=1_000_003)
+    return marks
+
+
+def _outlook(hashes: Tensor) -> Tensor:
     """For each pixel, a 32-bit hash of the whole (B, H, W) map, rolled to start at that pixel.
 
     Two pixels with one hash see the same map, so either is as good as the other.
     """
-    hashes = (shade * 16_777_213.0).int()
-    factor = 1_103_515_246  # twice an odd number: no round can then cancel a regular pattern
-    for dim in [2, 1]:
+    # Factors are twice an odd number: no round can then cancel a regular pattern.
+    for dim, factor in [(2, 1_103_515_246), (1, 1_640_531_526)]:
         reach = 1
-        while reach < shade.shape[dim]:  # each round doubles the stretch that a hash covers
+        while reach < hashes.shape[dim]:  # each round doubles the stretch that a hash covers
             hashes = hashes.roll(-reach, dim).add_(hashes, alpha=factor)
             reach, factor = 2 * reach, factor * factor % 536_870_909 * 4 + 2
         hashes = hashes ^ (hashes >> 15)  # folds the high bits in, and clears the sign

@@ -7,7 +7,6 @@ from PIL import Image
 from timm.data import create_transform
 
 import arm_plugin
-from arm_plugin.ops.phase import select_window
 from tests import reference
 from tests.models.small import host, ours
 from tests.reference import awake
@@ -88,8 +87,6 @@ def test_swin_is_timms_without_masks_on_the_grids_that_it_chose():
         if index:
             maps = stage.downsample(at_best_phase(maps.movedim(3, 1), 2).movedim(1, 3))
         rows, columns = reference.best_window(maps[0].movedim(2, 0), (7, 7))
-        if index == 3:  # one window, so all sums tie
-            rows, columns = select_window(maps.movedim(3, 1), (7, 7))[0].tolist()
         for block in stage.blocks:
             block.attn_mask = None
         maps = stage.blocks(maps.roll((-rows, -columns), (1, 2))).roll((rows, columns), (1, 2))
@@ -148,3 +145,10 @@ def test_another_patch_size_keeps_them_invariant(family):
     model = awake(ours(family))
     model.set_input_size(img_size=(128, 128), patch_size=(8, 8))
     assert largest_changes(model, torch.randn(2, 3, 128, 128), [(1, 2), (37, 70)]).max() < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_no_choice_hangs_on_a_rounding_error(family):
+    model, x = awake(ours(family)), torch.randn(4, 3, 224, 224)
+    torch.testing.assert_close(model(x + 1e-6 * torch.randn_like(x)), model(x), atol=1e-3, rtol=0)

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -9,15 +7,11 @@ from hypothesis import strategies as st
 from arm_plugin.ops.gather import roll
 from arm_plugin.ops.phase import CRITERIA, select_phase, select_window
 from tests import reference
+from tests.reference import equal_up_to_whole_cells
 
 
 def aligned(x, stride, criterion):
     return roll(x, -select_phase(x, stride, criterion))
-
-
-def equal_up_to_whole_cells(a, b, stride):
-    cells = itertools.product(range(0, a.shape[2], stride), range(0, a.shape[3], stride))
-    return torch.stack([(a.roll(cell, (2, 3)) == b).flatten(1).all(1) for cell in cells]).any(0)
 
 
 @given(
@@ -89,7 +83,7 @@ def test_choice_ignores_the_rest_of_the_batch(neighbour):
 
 
 @given(
-    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(5, 13), st.integers(5, 13)),
+    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(4, 13), st.integers(4, 13)),
     st.tuples(st.integers(1, 4), st.integers(1, 4)),
 )
 def test_window_is_the_one_with_the_largest_sum(shape, window):
