@@ -1,7 +1,7 @@
 PYTHON ?= python3
 NOX := .nox/runner/bin/nox
 
-.PHONY: quickstart test test-timm test-openmmlab
+.PHONY: quickstart gpu test test-timm test-openmmlab
 
 quickstart: .venv/installed
 	.venv/bin/arm-plugin train digits/swin-arm
@@ -22,6 +22,16 @@ test-timm:
 
 test-openmmlab:
 	$(NOX) -R -s classic current
+
+# On a machine with an NVIDIA GPU. PYTHON must have a CUDA build of torch.
+gpu:
+	$(PYTHON) -m pip install -e . pytest hypothesis scipy
+	$(PYTHON) -m pip install --no-deps antialiased-cnns
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333
+	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333 --amp
+	$(PYTHON) tools/benchmark.py --batch 64 --amp --compile
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -28,7 +28,7 @@ def tests(session: nox.Session) -> None:
     """Types and tests, on the newest releases. With arguments, pytest alone."""
     session.install(
         "-e",
-        ".[train,audit]",
+        ".[train,audit,export]",
         *TEST_TOOLS,
         "tensorboard",
         "build",

@@ -43,6 +43,18 @@ def arm(module, x):
     return torch.from_numpy(state["scale"] * (maps + state["gate"] * (filtered - maps))).to(x.dtype)
 
 
+def padded(x, margin, border):
+    """By numpy's rules, through an index so that it has a gradient."""
+    mode = dict(circular="wrap", replicate="edge", zeros="constant")[border]
+    index = np.pad(1 + np.arange(x[0, 0].numel()).reshape(x.shape[2:]), margin, mode)
+    return torch.nn.functional.pad(x.flatten(2), [1, 0])[:, :, index]
+
+
+def filter_per_position(x, weights, size, border):
+    windows = padded(x.movedim(3, 1), size // 2, border).unfold(2, size, 1).unfold(3, size, 1)
+    return torch.einsum("bchwt,bhwt->bhwc", windows.flatten(4), weights)
+
+
 def blur(x, size, padding_mode):
     row = special.comb(size - 1, np.arange(size)) / 2 ** (size - 1)
     origin = [0, 0, size % 2 - 1, size % 2 - 1]  # an even kernel reaches down and to the right
@@ -80,6 +92,21 @@ def components(x, phases, stride):
 def equal_up_to_whole_cells(a, b, stride):
     cells = itertools.product(range(0, a.shape[2], stride), range(0, a.shape[3], stride))
     return torch.stack([(a.roll(cell, (2, 3)) == b).flatten(1).all(1) for cell in cells]).any(0)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def slopes(out):
+    """A gradient to send back, which every dtype holds exactly."""
+    return (torch.arange(out.numel()) * 7 % 11 - 5).view(out.shape).to(out) / 4
+
+
+def with_gradients(function, *inputs):
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    out = function(*inputs)
+    return [out, *torch.autograd.grad(out, inputs, slopes(out))]
 
 
 def randomise(model):

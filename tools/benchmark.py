@@ -1,98 +1,181 @@
-"""Time our models against their hosts, interleaved in one run, and print the ratios.
+"""Time our models and their peers against their hosts, interleaved in one run, and print ratios.
 
-Each model runs in the memory format in which it is fastest.
+Each model runs in the memory format in which it is fastest. On a GPU, ours also run with Triton.
 """
 
 import argparse
+import contextlib
+import importlib.util
+import itertools
+import os
+import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import timm
 import torch
+from benchmark_models import Builders, groups
 from torch import nn
 
-import arm_plugin  # noqa: F401 (registers the models)
-
-HOSTS = {
-    "swin_t_arm": "swin_tiny_patch4_window7_224",
-    "deit_s_arm": "deit_small_patch16_224",
-    "resnet18_aps": "resnet18",
-    "resnet50_aps": "resnet50",
-    "resnet20_cifar_aps": "resnet20_cifar",
-}
-Step = Callable[[], None]
+Shape = tuple[int, int, int]  # batch, height, width
+OURS = re.compile(r"_arm$|_aps$|^SwinARM$|^GridLock$")
+TRITON = " with Triton"
 
 
-def make_step(name: str, batch: int, training: bool, channels_last: bool, device: str) -> Step:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = timm.create_model(name).train(training)
-    model.to(device).to(memory_format=layout)
-    images = torch.randn(batch, *model.pretrained_cfg["input_size"], device=device)
-    images = images.contiguous(memory_format=layout)
-    labels = torch.zeros(batch, dtype=torch.long, device=device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+class Step:
+    """One forward pass, or one training step, of one model."""
 
-    def step() -> None:
-        with torch.set_grad_enabled(training):
-            logits = model(images)
-        if training:
-            nn.functional.cross_entropy(logits, labels).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        if images.is_cuda:
-            torch.cuda.synchronize()
+    def __init__(
+        self, name: str, model: nn.Module, shape: Shape, training: bool, args: argparse.Namespace
+    ) -> None:
+        self.triton, self.training, self.amp = name.endswith(TRITON), training, args.amp
+        self.model: Callable[..., torch.Tensor] = model.to(args.device)
+        model.train(training)
+        self.images = torch.randn(shape[0], 3, *shape[1:], device=args.device)
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
+        self.held = self.images.nbytes + sum(each.nbytes for each in model.state_dict().values())
 
-    return step
+        def lay_out(layout: torch.memory_format) -> float:
+            model.to(memory_format=layout)  # type: ignore[call-overload]
+            self.images = self.images.contiguous(memory_format=layout)
+            return min(self.seconds() for _ in range(2))
+
+        times = {each: lay_out(each) for each in (torch.contiguous_format, torch.channels_last)}
+        if times[torch.contiguous_format] < times[torch.channels_last]:
+            lay_out(torch.contiguous_format)
+        if args.compile:
+            self.model = torch.compile(model, dynamic=False)
+            self.seconds()
+
+    def seconds(self) -> float:
+        os.environ["ARM_PLUGIN_TRITON"] = str(int(self.triton))
+        start, kind = time.perf_counter(), self.images.device.type
+        precision = torch.autocast(kind, torch.bfloat16) if self.amp else contextlib.nullcontext()
+        with torch.set_grad_enabled(self.training), precision:
+            outputs = self.model(self.images)
+        if self.training:
+            maps = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+            torch.stack([each.float().square().mean() for each in maps]).sum().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        if self.images.is_cuda:
+            torch.cuda.synchronize(self.images.device)
+        return time.perf_counter() - start
+
+    def peak_bytes(self) -> int:
+        """Of tensors: the weights, the input, and the most that a step allocates at once."""
+        if self.images.is_cuda:
+            device = self.images.device
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+            self.seconds()
+            return self.held + torch.cuda.max_memory_allocated(device) - before
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would log each start and stop
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self.seconds()
+        assert profile.kineto_results
+        events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return self.held + max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def seconds(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+def interleave(steps: list[Step], rounds: int) -> list[list[float]]:
+    """The order turns in each round, so that none always inherits the same one's caches."""
+    times: list[list[float]] = [[] for _ in steps]
+    for turn in range(rounds):
+        order = list(range(len(steps)))[:: -1 if turn % 2 else 1]
+        for index in order[turn // 2 % len(steps) :] + order[: turn // 2 % len(steps)]:
+            times[index].append(steps[index].seconds())
+    return times
 
 
-def fastest_step(name: str, batch: int, training: bool, device: str) -> Step:
-    steps = [make_step(name, batch, training, last, device) for last in (False, True)]
-    return min(steps, key=lambda step: min(seconds(step) for _ in range(3)))
+def ratio(times: Iterable[float], others: Iterable[float]) -> str:
+    ratios = [ours / theirs for ours, theirs in zip(times, others, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{median:.2f} ({low:.2f}–{high:.2f})"
 
 
-def compare(ours: Step, host: Step, rounds: int) -> str:
-    ratios, host_times = [], []
-    for index in range(rounds):
-        # Alternate who goes first, so that neither always inherits the other's caches.
-        times = {step: seconds(step) for step in ((ours, host) if index % 2 else (host, ours))}
-        ratios.append(times[ours] / times[host])
-        host_times.append(times[host])
-    low, median, high = statistics.quantiles(ratios, n=4)
-    return f"{median:.2f}× ({low:.2f}–{high:.2f}) of {statistics.median(host_times) * 1e3:.0f} ms"
+def compare(group: Builders, shape: Shape, args: argparse.Namespace) -> None:
+    rows = {name: [name, "×".join(map(str, shape))] for name in group}
+    for training in (False, True):
+        names = [name for name in group if not (training and name.startswith("GridLock"))]
+        steps = [Step(name, group[name](), shape, training, args) for name in names]
+        times, peaks = interleave(steps, args.rounds), [step.peak_bytes() for step in steps]
+        rows[names[0]] += [
+            f"{statistics.median(times[0]) * 1e3:.0f} ms",
+            f"{peaks[0] / 1e6:.0f} MB",
+        ]
+        for name, own, peak in list(zip(names, times, peaks, strict=True))[1:]:
+            rows[name] += [ratio(own, times[0]), f"{peak / peaks[0]:.2f}"]
+        if args.compile:
+            torch.compiler.reset()
+    for cells in rows.values():
+        print(f"| {' | '.join([*cells, '', ''][:6])} |", flush=True)
+
+
+def scale(group: Builders, shape: Shape, args: argparse.Namespace) -> None:
+    """A model whose cost is linear takes 10 times as long for each."""
+    batch, height, width = shape
+    shapes = [shape, (10 * batch, height, width), (batch, 2 * height, 5 * width)]
+    for name, build in group.items():
+        steps = [Step(name, build(), each, False, args) for each in shapes]
+        usual, *larger = interleave(steps, args.rounds)
+        cells = [name, "×".join(map(str, shape)), *(ratio(each, usual) for each in larger)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def shapes_for(host: str, args: argparse.Namespace) -> list[Shape]:
+    if "cifar" in host:
+        return [(16 * args.batch, 32, 32)] * ("224" in args.sizes)
+    known = {"224": (args.batch, 224, 224), "800x1333": (max(args.batch // 21, 1), 800, 1333)}
+    return [known[size] for size in args.sizes]
+
+
+def chosen_groups(args: argparse.Namespace) -> list[Builders]:
+    on_triton = args.device != "cpu" and not args.compile and importlib.util.find_spec("triton")
+    found = []
+    for group in groups():
+        host, *others = group
+        if names := [name for name in others if name in (args.models or others)]:
+            found.append({name: group[name] for name in (host, *names)})
+            found[-1] |= {n + TRITON: group[n] for n in names if on_triton and OURS.search(n)}
+    return found
 
 
 def main() -> None:
+    known = list(dict.fromkeys(name for group in groups() for name in list(group)[1:]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(HOSTS)}")
-    parser.add_argument("--batch", type=int, default=8, help="at 224 px; CIFAR takes 16 times it")
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(known)}")
+    add("--sizes", nargs="+", choices=["224", "800x1333"], default=["224"])
+    add("--batch", type=int, default=8, help="at 224 px; CIFAR takes 16 times it, 800x1333 a 21st")
+    add("--rounds", type=int, default=21)
+    add("--compile", action="store_true", help="under torch.compile, the host too")
+    add("--amp", action="store_true", help="under autocast to bfloat16")
+    add(
+        "--scaling", action="store_true", help="forward time at ten times the batch, and the pixels"
+    )
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    if unknown := set(args.models) - set(HOSTS):
-        parser.error(f"no host is known for {', '.join(sorted(unknown))}")
-    if args.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    if unknown := set(args.models) - set(known):
+        parser.error(f"{', '.join(sorted(unknown))}: not one of {', '.join(known)}")
+    if args.rounds < 2 or args.batch < 1:
+        parser.error("--rounds must be at least 2, and --batch at least 1")
 
-    threads = torch.get_num_threads()
-    print(f"torch {torch.__version__}, timm {timm.__version__}, {args.device}, {threads} threads")
+    on_cpu = args.device == "cpu"
+    device = (
+        f"{torch.get_num_threads()} threads" if on_cpu else torch.cuda.get_device_name(args.device)
+    )
+    mode = f"{'compiled' if args.compile else 'eager'}, {'bfloat16' if args.amp else 'float32'}"
+    print(f"torch {torch.__version__}, timm {timm.__version__}, {device}, {mode}")
     print(f"Median ratio (quartiles) of {args.rounds} rounds\n")
-    print("| Model | Host | Batch | Forward | Training step |\n|---|---|---|---|---|")
-    for name in args.models or HOSTS:
-        batch = args.batch * (16 if "cifar" in name else 1)
-        cells = [f"`{name}`", f"`{HOSTS[name]}`", str(batch)]
-        for training in (False, True):
-            ours, host = (
-                fastest_step(n, batch, training, args.device) for n in (name, HOSTS[name])
-            )
-            cells.append(compare(ours, host, args.rounds))
-        print(f"| {' | '.join(cells)} |", flush=True)
+    titles = ["Forward", "Memory", "Training step", "Memory"]
+    titles = ["Model", "Input", *(["10× the batch", "10× the pixels"] if args.scaling else titles)]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for group in chosen_groups(args):
+        for shape in shapes_for(next(iter(group)), args):
+            (scale if args.scaling else compare)(group, shape, args)
 
 
 if __name__ == "__main__":

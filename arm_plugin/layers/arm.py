@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.fx
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError, check_choice, check_integer, is_integer
@@ -84,12 +83,18 @@ class BankFilter(nn.Module):
             "estimator_bias": bank.new_zeros(len(bank)),
         }
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits = F.linear(x, self.estimator_weight, self.estimator_bias)  # (B, H, W, n)
+    def kernels(self, x: Tensor) -> Tensor:
+        """(B, H, W, size²): each position's mix of the bank."""
+        # (n, B·H·W): a softmax over so short a last dimension would not be vectorised.
+        logits = torch.addmm(self.estimator_bias[:, None], self.estimator_weight, x.flatten(0, 2).T)
         gaussians = self.bank.shape[0] - self.dog_count
         # Gaussians sum to 1 and DoGs to 0, so every mix leaves a constant map as it is.
-        mix = torch.cat([logits[..., :gaussians].softmax(-1), logits[..., gaussians:].tanh()], -1)
-        return filter_per_position(x, mix @ self.bank.flatten(1), self.size, self.border)
+        mix = torch.cat([logits[:gaussians].softmax(0), logits[gaussians:].tanh()])
+        taps = self.size * self.size
+        return (mix.T @ self.bank.flatten(1)).view(x.shape[0], x.shape[1], x.shape[2], taps)
+
+    def forward(self, x: Tensor, shift: tuple[int, int] = (0, 0)) -> Tensor:
+        return filter_per_position(x, self.kernels(x), self.size, self.border, shift)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, kernels={len(self.bank)}, dogs={self.dog_count}"
@@ -112,8 +117,8 @@ class KernelFilter(nn.Module):
         shape = torch.tensor([[0, self.size // 2, 1, 1]], dtype=torch.float64, device="cpu")
         return {"kernel": gaussian_kernels(self.size, shape).repeat(len(self.kernel), 1, 1)}
 
-    def forward(self, x: Tensor) -> Tensor:
-        return filter_per_channel(x, self.kernel, self.border)
+    def forward(self, x: Tensor, shift: tuple[int, int] = (0, 0)) -> Tensor:
+        return filter_per_channel(x, self.kernel, self.border, shift)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, learned={isinstance(self.kernel, nn.Parameter)}"
@@ -159,10 +164,8 @@ class ARM(nn.Module):
 
     def forward(self, x: Tensor, shift: tuple[int, int] = (0, 0)) -> Tensor:
         """With a Swin block's cyclic `shift`, filter the map as it was before that was undone."""
-        if (shift[0] == 0 and shift[1] == 0) or self.filter.border == "circular":
-            filtered = self.filter(x)
-        else:
-            filtered = self.filter(x.roll((-shift[0], -shift[1]), (1, 2))).roll(shift, (1, 2))
+        x = x.contiguous()  # once, where a ViT's prefix tokens lie between the samples
+        filtered = self.filter(x, (0, 0) if self.filter.border == "circular" else shift)
         filtered_share = self.scale * self.gate
         kept = x * (self.scale - filtered_share).to(x.dtype)
         return torch.addcmul(kept, filtered, filtered_share.to(x.dtype))

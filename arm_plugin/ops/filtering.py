@@ -1,34 +1,63 @@
 """Filtering of channels-last maps, with one kernel per position or per channel."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arm_plugin.ops.bags import Geometry, bag_gradients, bag_taps
 from arm_plugin.ops.gather import pad
-from arm_plugin.ops.modes import triton_ops, uses_triton
+from arm_plugin.ops.modes import is_eager, triton_ops, uses_triton
 
 
-def filter_per_position(x: Tensor, weights: Tensor, size: int, border: str) -> Tensor:
-    """Correlate (B, H, W, C) with (B, H, W, size²) kernels that all channels share."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-        if uses_triton(x):
-            return triton_ops("filtering").filter_per_position(x, weights, size, border)
-    padded = pad(x.permute(0, 3, 1, 2), None, [size // 2, size // 2], border).permute(0, 2, 3, 1)
+def filter_per_position(
+    x: Tensor, weights: Tensor, size: int, border: str, shift: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """Correlate (B, H, W, C) with (B, H, W, size²) kernels that all channels share.
+
+    The border is that of the map rolled back by `shift`.
+    """
     weights = weights.to(x.dtype)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-        if torch.is_grad_enabled() and not torch.jit.is_tracing():
-            return _WeightedTaps.apply(padded, weights, size)
-    return _weighted_taps(padded, weights, size)
+        if _suits_bags(x):
+            return _BaggedTaps.apply(x, weights, (x.shape[:3], size, border, tuple(shift)))
+    return _by_taps(x, weights, size, border, shift)
 
 
-def filter_per_channel(x: Tensor, kernels: Tensor, border: str) -> Tensor:
-    """Correlate (B, H, W, C) with (C, k, k) kernels, or with one (1, k, k) kernel."""
+def _suits_bags(x: Tensor) -> bool:
+    is_wide = x.dtype in (torch.float32, torch.float64)
+    return is_eager() and x.is_cpu and is_wide and 0 < x.numel() < 1 << 28 and not uses_triton(x)
+
+
+def _by_taps(x: Tensor, weights: Tensor, size: int, border: str, shift: tuple[int, int]) -> Tensor:
+    back = (-shift[0], -shift[1])
+    x, weights = _rolled(x, back), _rolled(weights, back)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if uses_triton(x):
+            filtered = triton_ops("filtering").filter_per_position(x, weights, size, border)
+            return _rolled(filtered, shift)
+    padded = pad(x.permute(0, 3, 1, 2), None, [size // 2, size // 2], border).permute(0, 2, 3, 1)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.is_grad_enabled() and is_eager():
+            return _rolled(_WeightedTaps.apply(padded, weights, size), shift)
+    return _rolled(_weighted_taps(padded, weights, size), shift)
+
+
+def _rolled(x: Tensor, shift: tuple[int, int]) -> Tensor:
+    return x if shift[0] == 0 and shift[1] == 0 else x.roll(shift, (1, 2))
+
+
+def filter_per_channel(
+    x: Tensor, kernels: Tensor, border: str, shift: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """The same with (C, k, k) kernels, or with one (1, k, k) kernel."""
     channels, radius = x.shape[-1], kernels.shape[-1] // 2
+    x = _rolled(x, (-shift[0], -shift[1]))
     padded = pad(x.permute(0, 3, 1, 2), None, [radius, radius], border)
     weight = kernels[:, None].expand(channels, -1, -1, -1)
-    return F.conv2d(padded, weight, groups=channels).permute(0, 2, 3, 1)
+    return _rolled(F.conv2d(padded, weight, groups=channels).permute(0, 2, 3, 1), shift)
 
 
 def _tap(padded: Tensor, tap: int, size: int) -> Tensor:
@@ -45,8 +74,6 @@ def _weighted_taps(padded: Tensor, weights: Tensor, size: int) -> Tensor:
 
 class _WeightedTaps(torch.autograd.Function):
     """Autograd would allocate a zeroed map for every tap; this backward fills a single one."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(padded: Tensor, weights: Tensor, size: int) -> Tensor:
@@ -66,3 +93,21 @@ class _WeightedTaps(torch.autograd.Function):
             _tap(grad_padded, tap, ctx.size).addcmul_(grad, weights[..., tap : tap + 1])
             grad_weights.append((grad * _tap(padded, tap, ctx.size)).sum(-1))
         return grad_padded, torch.stack(grad_weights, -1), None
+
+
+class _BaggedTaps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, geometry: Geometry) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        ctx.geometry = geometry
+        return bag_taps(x.detach(), weights.detach(), geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return *bag_gradients(grad, x, weights, ctx.geometry), None
+        # A second derivative is wanted, which `embedding_bag` lacks.
+        _, size, border, shift = ctx.geometry
+        by_taps = partial(_by_taps, size=size, border=border, shift=shift)
+        return *torch.func.vjp(by_taps, x, weights)[1](grad), None

@@ -1,11 +1,12 @@
 """Padding, per-sample shifting and subsampling in one pass over a channels-last map."""
 
-from typing import Optional
+from itertools import product
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
-from arm_plugin.ops.modes import triton_ops, uses_triton
+from arm_plugin.ops.modes import is_eager, triton_ops, uses_triton
 
 
 def gather(
@@ -46,6 +47,9 @@ def gather(
 
 def pad(x: Tensor, offset: Optional[Tensor], margin: list[int], border: str) -> Tensor:
     """Add `margin` rows and columns on both sides, and move the window by `offset`."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if offset is None and border == "circular" and _suits_copies(x, margin):
+            return _Wrap.apply(x, margin[0], margin[1])
     size = [x.shape[2] + 2 * margin[0], x.shape[3] + 2 * margin[1]]
     return gather(x, offset, [-margin[0], -margin[1]], size, 1, border)
 
@@ -53,3 +57,39 @@ def pad(x: Tensor, offset: Optional[Tensor], margin: list[int], border: str) -> 
 def roll(x: Tensor, shift: Tensor) -> Tensor:
     """`torch.roll` over rows and columns, with a (B, 2) shift of its own for each sample."""
     return pad(x, -shift, [0, 0], "circular")
+
+
+def _suits_copies(x: Tensor, margin: list[int]) -> bool:
+    wraps_once = is_eager() and 0 < margin[0] <= x.shape[2] and 0 < margin[1] <= x.shape[3]
+    return wraps_once and not uses_triton(x)
+
+
+class _Wrap(torch.autograd.Function):
+    """Circular padding by five copies, which need no index and, going back, no scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: int, columns: int) -> Tensor:
+        ctx.margin = rows, columns
+        shape = (*x.shape[:2], x.shape[2] + 2 * rows, x.shape[3] + 2 * columns)
+        out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        middle = out[:, :, rows:-rows]
+        middle[..., columns:-columns] = x
+        middle[..., :columns], middle[..., -columns:] = x[..., -columns:], x[..., :columns]
+        out[:, :, :rows], out[:, :, -rows:] = middle[:, :, -rows:], middle[:, :, :rows]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        rows, columns = ctx.margin
+        out = grad[:, :, rows:-rows, columns:-columns].clone()
+        across = _pieces(columns)
+        for (from_rows, to_rows), (from_columns, to_columns) in product(_pieces(rows), across):
+            if (to_rows, to_columns) != (slice(None),) * 2:
+                out[:, :, to_rows, to_columns].add_(grad[:, :, from_rows, from_columns])
+        return out, None, None
+
+
+def _pieces(margin: int) -> list[tuple[slice, slice]]:
+    """The three stretches of a padded side, each with the stretch that it was copied from."""
+    first, last = slice(margin), slice(-margin, None)
+    return [(first, last), (slice(margin, -margin), slice(None)), (last, first)]

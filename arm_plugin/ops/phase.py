@@ -70,7 +70,7 @@ def _to_marks(values: Tensor) -> Tensor:
 
 def _exact_marks(x: Tensor) -> Tensor:
     """The same from a picture's channels, by steps that every device and runtime rounds alike."""
-    largest = x.abs().amax([1, 2, 3], keepdim=True).clamp_min(1e-30)
+    largest = _largest(x)[:, None, None, None]
     channels = (x / (largest * 8.1e-8)).int()
     marks = channels[:, 0]
     for channel in range(1, x.shape[1]):
@@ -85,10 +85,21 @@ def _outlook(hashes: Tensor) -> Tensor:
     """
     # Factors are twice an odd number: no round can then cancel a regular pattern.
     for dim, factor in [(2, 1_103_515_246), (1, 1_640_531_526)]:
-        reach = 1
-        while reach < hashes.shape[dim]:  # each round doubles the stretch that a hash covers
-            hashes = hashes.roll(-reach, dim).add_(hashes, alpha=factor)
+        side, reach = hashes.shape[dim], 1
+        rounds: list[tuple[int, int]] = []
+        while reach < side:  # each round doubles the stretch that a hash covers
+            rounds.insert(0, (reach, factor))
             reach, factor = 2 * reach, factor * factor % 536_870_909 * 4 + 2
+        # One cyclic extension, of which each round uses up its reach: the longest goes first.
+        extension = [hashes.narrow(dim, 0, min(reach - 1, side))]
+        if reach - 1 > side:
+            extension.append(hashes.narrow(dim, 0, reach - 1 - side))
+        hashes = torch.cat([hashes] + extension, dim)
+        for step, weight in rounds:
+            length = hashes.shape[dim] - step
+            hashes = hashes.narrow(dim, step, length).add(
+                hashes.narrow(dim, 0, length), alpha=weight
+            )
         hashes = hashes ^ (hashes >> 15)  # folds the high bits in, and clears the sign
     return hashes
 
@@ -124,7 +135,10 @@ def _sum_channels(x: Tensor) -> Tensor:
 
 def _energy(x: Tensor) -> Tensor:
     if _is_narrow(x):
-        return _sum_channels(x * x)
+        total = x[:, 0] * x[:, 0]
+        for channel in range(1, x.shape[1]):
+            total += x[:, channel] * x[:, channel]
+        return total
     return torch.linalg.vector_norm(x.permute(0, 2, 3, 1), 2, [-1]).square()
 
 
@@ -135,7 +149,13 @@ def _shade(x: Tensor) -> Tensor:
 
 
 def _to_unit(values: Tensor) -> Tensor:
-    return values / values.abs().amax([1, 2], keepdim=True).clamp_min(1e-37)
+    return values / _largest(values)[:, None, None]
+
+
+def _largest(values: Tensor) -> Tensor:
+    """Each sample's largest magnitude, with no map of magnitudes."""
+    values = values.flatten(1)
+    return torch.maximum(values.amax(1), -values.amin(1)).clamp_min(1e-30)
 
 
 def _to_integers(values: Tensor) -> Tensor:

@@ -2,10 +2,15 @@
 
 from typing import Optional
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from arm_plugin.ops.gather import gather, pad
+from arm_plugin.ops.modes import is_eager
+
+_SMALL_MAP = 32 * 32  # up to here, a padded copy takes less in memory than it would in time
 
 
 def subsample(x: Tensor, phase: Optional[Tensor], stride: int, blur: int, border: str) -> Tensor:
@@ -39,6 +44,28 @@ def conv_at_phase(
     """`F.conv2d` whose first window is centred on `phase`."""
     if phase is None and border == "zeros":
         return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    arguments = (x, phase, weight, bias, stride, padding, dilation, groups, border)
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if _is_recorded(x) and x.shape[2] * x.shape[3] > _SMALL_MAP:
+            # Pad again in the backward pass, rather than keep a copy of a map that is kept
+            # already. The second run stops before the convolution, once its input is there.
+            return checkpoint(
+                _padded_conv, *arguments, use_reentrant=False, preserve_rng_state=False
+            )
+    return _padded_conv(*arguments)
+
+
+def _padded_conv(
+    x: Tensor,
+    phase: Optional[Tensor],
+    weight: Tensor,
+    bias: Optional[Tensor],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    border: str,
+) -> Tensor:
     return F.conv2d(pad(x, phase, padding, border), weight, bias, stride, [0, 0], dilation, groups)
 
 
@@ -47,8 +74,52 @@ def max_pool_at_phase(
 ) -> Tensor:
     """Max pooling with an odd `size`, whose first window is centred on `phase`."""
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
-    x = pad(x, phase, [size // 2, size // 2], "circular" if border == "circular" else "replicate")
-    return F.max_pool2d(x, size, stride)
+    border = "circular" if border == "circular" else "replicate"
+    if not torch.jit.is_scripting():
+        if _is_recorded(x):
+            return _pool_by_lookup(x, phase, size, stride, border)
+        if phase is not None and (size, stride, border) == (3, 2, "circular") and _halves(x):
+            return _pool_by_halves(x, phase)
+    return F.max_pool2d(pad(x, phase, [size // 2, size // 2], border), size, stride)
+
+
+def _is_recorded(x: Tensor) -> bool:
+    return is_eager() and torch.is_grad_enabled() and x.requires_grad and not x.is_meta
+
+
+def _pool_by_lookup(
+    x: Tensor, phase: Optional[Tensor], size: int, stride: int, border: str
+) -> Tensor:
+    """Read the maxima from `x` itself, so that the backward pass needs no padded map."""
+    batch, channels, height, width = x.shape
+    margin = [size // 2, size // 2]
+    padded = pad(x.detach(), phase, margin, border)
+    places = F.max_pool2d(padded, size, stride, return_indices=True)[1].permute(0, 2, 3, 1)
+    pixels = torch.arange(height * width, device=x.device).view(1, 1, height, width)
+    sources = pad(pixels.expand(batch, -1, -1, -1), phase, margin, border).flatten(1)
+    index = sources.gather(1, places.flatten(1)).view(batch, -1, channels)
+    return (
+        x.permute(0, 2, 3, 1).flatten(1, 2).gather(1, index).view(places.shape).permute(0, 3, 1, 2)
+    )
+
+
+def _halves(x: Tensor) -> bool:
+    return is_eager() and x.is_cpu and x.shape[2] % 2 == 0 and x.shape[3] % 2 == 0
+
+
+def _pool_by_halves(x: Tensor, phase: Tensor) -> Tensor:
+    """A 3×3 pool with no padded copy. At either phase a window holds lines 2i and 2i + 1."""
+    x = x.permute(0, 2, 3, 1)
+    for axis in (1, 2):
+        side, lines = x.shape[axis], x.shape[:axis].numel()
+        third = (
+            torch.arange(-1, side - 1, 2, device=x.device) + 3 * phase[:, axis - 1, None]
+        ) % side
+        starts = torch.arange(0, lines * side, side, device=x.device).view(len(x), -1, 1)
+        first, second = x.unflatten(axis, (-1, 2)).unbind(axis + 1)
+        x = x.flatten(0, axis).index_select(0, (starts + third[:, None]).flatten())
+        x = x.view(first.shape).clamp_min_(first).clamp_min_(second)
+    return x.permute(0, 3, 1, 2)
 
 
 def translate(x: Tensor, cells: Tensor, border: str) -> Tensor:

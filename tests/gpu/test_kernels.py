@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -9,6 +8,7 @@ from arm_plugin.ops.filtering import filter_per_position
 from arm_plugin.ops.gather import gather, roll
 from arm_plugin.ops.phase import CRITERIA, select_phase
 from tests import reference
+from tests.reference import noise, padded, with_gradients
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -19,29 +19,11 @@ shapes = st.tuples(
 layouts = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def with_gradients(function, *inputs):
-    inputs = [each.detach().requires_grad_() for each in inputs]
-    out = function(*inputs)
-    slopes = noise(*out.shape).bfloat16().to(out)  # which every dtype holds exactly
-    return [out, *torch.autograd.grad(out, inputs, slopes)]
-
-
 def assert_near(found, expected, dtype):
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.dtype == dtype
         limit = TOLERANCES[dtype] * max(theirs.abs().max().item(), 1)
         torch.testing.assert_close(ours.cpu().double(), theirs, atol=limit, rtol=0)
-
-
-def padded(x, margin, border):
-    """By numpy's rules, through an index so that it has a gradient."""
-    mode = dict(circular="wrap", replicate="edge", zeros="constant")[border]
-    index = np.pad(1 + np.arange(x[0, 0].numel()).reshape(x.shape[2:]), margin, mode)
-    return torch.nn.functional.pad(x.flatten(2), [1, 0])[:, :, index]
 
 
 @every_dtype
@@ -77,8 +59,7 @@ def test_filter_and_its_gradients(device, with_triton, dtype, border, shape, siz
     x, weights = x.to(dtype), weights.to(dtype)
 
     def slow(x, weights):
-        windows = padded(x.movedim(3, 1), size // 2, border).unfold(2, size, 1).unfold(3, size, 1)
-        return torch.einsum("bchwt,bhwt->bhwc", windows.flatten(4), weights)
+        return reference.filter_per_position(x, weights, size, border)
 
     def fast(x, weights):
         return filter_per_position(x, weights, size, border)

@@ -1,0 +1,65 @@
+"""Whole models with the kernels on, and what only a real GPU can show."""
+
+import pytest
+import timm
+import torch
+
+from arm_plugin import GridLock
+from tests import reference
+from tests.models.small import ours
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SMALL_SWIN = dict(img_size=16, window_size=2, depths=(2, 1), num_heads=(1, 2))
+NAMES = ["swin_t_arm", "deit_s_arm", "resnet18_aps", "resnet50_aps", "swin_t_aps", "deit_s_aps"]
+
+
+@pytest.fixture(autouse=True)
+def full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(params=["0", "1"], ids=["plain", "triton"])
+def either_path(request, monkeypatch):
+    monkeypatch.setenv("ARM_PLUGIN_TRITON", request.param)
+
+
+@pytest.mark.parametrize(
+    ("family", "size"), [("swin", SMALL_SWIN), ("swin_arm_aps", SMALL_SWIN), ("basic", {})]
+)
+def test_a_training_step_is_that_of_the_plain_path(family, size, device, with_triton):
+    model = reference.awake(ours(family, num_classes=3, **size)).to(device)
+    x = torch.randn(1, 3, 16, 16, device=device)
+
+    def step():
+        logits = model(x)
+        return logits, torch.autograd.grad(logits.sum(), list(model.parameters()))
+
+    torch.testing.assert_close(with_triton(step), step(), atol=1e-3, rtol=1e-3)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("name", [name for name in NAMES if "aps" in name])
+@torch.no_grad()
+def test_exact_on_the_gpu(name, either_path):
+    model = reference.awake(timm.create_model(name)).eval().cuda()
+    x = torch.stack([torch.randn(3, 224, 224), *reference.tie_images(224).values()]).cuda()
+    logits = model(x)
+    assert (model(x.roll((13, 6), (2, 3))) - logits).abs().max() < 1e-4 * logits.abs().max()
+
+
+@on_a_gpu
+@pytest.mark.parametrize("name", [*NAMES, "lock"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_stays_finite_and_never_waits_for_the_gpu(name, dtype, either_path):
+    model = GridLock(timm.create_model("resnet18")) if name == "lock" else timm.create_model(name)
+    model, x = model.cuda(), 1000 * torch.randn(2, 3, 224, 224, device="cuda")
+    try:
+        for mode in ("default", "error"):  # the first pass compiles
+            torch.cuda.set_sync_debug_mode(mode)
+            with torch.autocast("cuda", dtype):
+                logits = model(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    logits.float().mean().backward()
+    assert logits.isfinite().all()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
