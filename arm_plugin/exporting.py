@@ -110,7 +110,8 @@ def _to_onnx(model: nn.Module, example: Tensor) -> Any:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        lines = str(error.__cause__ or error).strip().splitlines()
+        cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
         raise UsageError(f"torch cannot export this model: {cause}") from error
     finally:
         exporter_log.setLevel(level)
@@ -134,6 +135,6 @@ def _check(content: bytes, pictures: Tensor, expected: Tensor) -> list[str]:
     notes = [f"ONNX Runtime agrees with PyTorch to {error:.1e}, in batches of 1 and 5."]
     shifted = found.unflatten(0, (2, 3))
     change, spread = (shifted - shifted[:, :1]).abs().max(), (found[0] - found[3]).abs().max()
-    if change <= limit < spread:
+    if change <= min(limit, 1e-3 * spread) and limit < spread:
         notes.append(f"It is invariant: circular shifts change its outputs by {change:.1e}.")
     return notes

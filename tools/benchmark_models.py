@@ -108,7 +108,8 @@ def _resnets(depth: int) -> Builders:
     if importlib.util.find_spec("antialiased_cnns"):
         builders["antialiased-cnns"] = getattr(importlib.import_module("antialiased_cnns"), host)
     builders["circular padding alone"] = partial(with_circular_padding, host)
-    builders["APS by stacking"] = partial(with_stacking, host)
+    builders["APS on the output"] = partial(timm.create_model, f"{host}_aps", aps_select="output")
+    builders["the same by stacking"] = partial(with_stacking, host)
     if depth == 18:
         builders["GridLock"] = lambda: GridLock(timm.create_model(host))
     return builders

@@ -17,17 +17,16 @@ Geometry = tuple[tuple[int, ...], int, str, tuple[int, int]]
 
 
 def bag_taps(x: Tensor, weights: Tensor, geometry: Geometry) -> Tensor:
-    neighbours = _neighbours(geometry)
-    rows = F.embedding_bag(
-        neighbours, x.flatten(0, 2), mode="sum", per_sample_weights=weights.flatten(0, 2)
+    """(B·H·W, C)."""
+    return F.embedding_bag(
+        _neighbours(geometry), x.flatten(0, 2), mode="sum", per_sample_weights=weights.flatten(0, 2)
     )
-    return rows.view(x.shape)
 
 
 def bag_gradients(
     grad: Tensor, x: Tensor, weights: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Tensor]:
-    neighbours, rows = _neighbours(geometry), grad.flatten(0, 2).contiguous()
+    neighbours, rows = _neighbours(geometry), grad.contiguous()
     order, starts = _readers(geometry)
     taps = neighbours.shape[1]
     grad_x = F.embedding_bag(
@@ -38,7 +37,7 @@ def bag_gradients(
         per_sample_weights=weights.flatten().index_select(0, order),
     )
     # For the weights alone: autograd would sort all indices again for the table's gradient.
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         # torch 2.1 records the lookup only if the table, too, wants a gradient.
         x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
         (grad_weights,) = torch.autograd.grad(bag_taps(x, weights, geometry), weights, grad)

@@ -17,18 +17,20 @@ def filter_per_position(
 ) -> Tensor:
     """Correlate (B, H, W, C) with (B, H, W, size²) kernels that all channels share.
 
-    The border is that of the map rolled back by `shift`.
+    The border, "circular" or "replicate", is that of the map rolled back by `shift`.
     """
     weights = weights.to(x.dtype)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
         if _suits_bags(x):
-            return _BaggedTaps.apply(x, weights, (x.shape[:3], size, border, tuple(shift)))
+            geometry = (x.shape[:3], size, border, tuple(shift))
+            return _BaggedTaps.apply(x, weights, geometry).view(x.shape)
     return _by_taps(x, weights, size, border, shift)
 
 
 def _suits_bags(x: Tensor) -> bool:
     is_wide = x.dtype in (torch.float32, torch.float64)
-    return is_eager() and x.is_cpu and is_wide and 0 < x.numel() < 1 << 28 and not uses_triton(x)
+    fits = is_eager() and x.is_cpu and is_wide and 0 < x.numel() < 1 << 28 and not uses_triton(x)
+    return fits and not torch._C._len_torch_dispatch_stack()  # fake indices must not be cached
 
 
 def _by_taps(x: Tensor, weights: Tensor, size: int, border: str, shift: tuple[int, int]) -> Tensor:
@@ -105,9 +107,9 @@ class _BaggedTaps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
-        if not torch.is_grad_enabled():
+        if is_eager() and not torch.is_grad_enabled():
             return *bag_gradients(grad, x, weights, ctx.geometry), None
-        # A second derivative is wanted, which `embedding_bag` lacks.
+        # `embedding_bag` has no second derivative, and no rule for vmap.
         _, size, border, shift = ctx.geometry
         by_taps = partial(_by_taps, size=size, border=border, shift=shift)
-        return *torch.func.vjp(by_taps, x, weights)[1](grad), None
+        return *torch.func.vjp(by_taps, x, weights)[1](grad.reshape(x.shape)), None

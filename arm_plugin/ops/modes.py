@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # The public name is newer than torch 2.1.
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
@@ -13,10 +14,10 @@ _TRITON_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def is_eager() -> bool:
-    """False under torch.compile, export, tracing and torch.func. TorchScript needs its own test."""
-    return not (
-        _is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    )
+    """False under compilers, tracers, torch.func and forward AD. TorchScript needs its own test."""
+    if _is_compiling() or torch.jit.is_tracing():
+        return False
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
 
 
 def uses_triton(x: Tensor) -> bool:

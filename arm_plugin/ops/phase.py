@@ -168,4 +168,5 @@ def _by_phase(values: Tensor, stride: int) -> Tensor:
     batch, height, width = values.shape
     if height % stride != 0 or width % stride != 0:
         values = F.pad(values, [0, -width % stride, 0, -height % stride])
-    return values.reshape(batch, values.shape[1] // stride, stride, -1, stride)
+    rows, columns = values.shape[1] // stride, values.shape[2] // stride
+    return values.reshape(batch, rows, stride, columns, stride)

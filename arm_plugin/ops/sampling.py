@@ -84,7 +84,11 @@ def max_pool_at_phase(
 
 
 def _is_recorded(x: Tensor) -> bool:
-    return is_eager() and torch.is_grad_enabled() and x.requires_grad and not x.is_meta
+    return is_eager() and torch.is_grad_enabled() and x.requires_grad and _has_values(x)
+
+
+def _has_values(x: Tensor) -> bool:
+    return x.numel() > 0 and not x.is_meta
 
 
 def _pool_by_lookup(
@@ -104,7 +108,7 @@ def _pool_by_lookup(
 
 
 def _halves(x: Tensor) -> bool:
-    return is_eager() and x.is_cpu and x.shape[2] % 2 == 0 and x.shape[3] % 2 == 0
+    return is_eager() and x.is_cpu and _has_values(x) and x.shape[2] % 2 == x.shape[3] % 2 == 0
 
 
 def _pool_by_halves(x: Tensor, phase: Tensor) -> Tensor:

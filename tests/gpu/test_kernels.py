@@ -109,3 +109,10 @@ def test_choice_ignores_the_rest_of_the_batch(device, with_triton, neighbour):
     found = with_triton(select_phase, x, 2, "l2")
     assert torch.equal(found[::2], select_phase(x[::2], 2, "l2"))
     assert found[1].tolist() in ([0, 0], [1, 0])
+
+
+def test_a_second_derivative_is_refused(device, with_triton):
+    x = torch.randn(1, 3, 3, 4, device=device, requires_grad=True)
+    for operation in (ARM(4, device=device), lambda x: gather(x, None, [0, 0], [2, 2], 1, "zeros")):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(with_triton(operation, x).square().sum(), x, create_graph=True)

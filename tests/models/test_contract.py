@@ -186,3 +186,11 @@ def test_a_seed_gives_the_hosts_weights_and_leaves_its_random_stream(family):
 def test_a_bad_argument_is_named(name, argument, value):
     with torch.device("meta"), pytest.raises((TypeError, ValueError), match=re.escape(argument)):
         timm.create_model(name, **{argument: value})
+
+
+@pytest.mark.parametrize("family", ["basic", "bottleneck", "cifar"])
+def test_an_empty_batch_passes_as_through_timms_resnet(family):
+    model = ours(family)
+    for recorded in (False, True):
+        with torch.set_grad_enabled(recorded):
+            assert model(torch.empty(0, 3, 64, 64)).shape == (0, model.num_classes)

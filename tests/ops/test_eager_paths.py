@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 from arm_plugin.layers.arm import ARM
 from arm_plugin.ops.filtering import filter_per_position
@@ -87,3 +89,22 @@ def test_arm_trains_after_inference_mode_and_under_vmap():
     torch.testing.assert_close(out, expected.clone())
     slopes = torch.func.vmap(torch.func.grad(lambda x: (arm(x) * reference.slopes(x)).sum()))(x)
     torch.testing.assert_close(slopes[0], slope)
+
+
+def test_arm_after_a_pass_on_fake_tensors():
+    arm, x = reference.randomise(ARM(3)), noise(1, 9, 14, 3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        arm(torch.empty(1, 9, 14, 3, dtype=x.dtype))
+    torch.testing.assert_close(arm(x), torch.func.vmap(arm)(x[None])[0])
+
+
+def test_forward_derivatives_and_edits_in_place():
+    def both(x):
+        filtered = filter_per_position(x, weights, 3, "circular")
+        filtered += 1
+        return pad(filtered.movedim(3, 1), None, [1, 1], "circular")
+
+    x, weights = noise(2, 4, 5, 3).requires_grad_(), noise(2, 4, 5, 9)
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(both(forward_ad.make_dual(x, x.flip(0)))).tangent
+    torch.testing.assert_close(slope, both(x.flip(0)) - 1)  # it is linear but for the 1

@@ -24,3 +24,9 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     """On the first argument's GPU, which need not be the current one."""
     with torch.cuda.device_of(arguments[0]):
         kernel[(programs,)](*arguments, **constants)
+
+
+def refuse_second_derivative() -> None:
+    """`once_differentiable` would let `autograd.grad` drop these terms in silence."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("The Triton kernels have no second derivative. Unset ARM_PLUGIN_TRITON.")

@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from arm_plugin.ops.gpu import launch, tile
+from arm_plugin.ops.gpu import launch, refuse_second_derivative, tile
 from arm_plugin.ops.gpu.gather import scatter, source_of
 
 
@@ -136,8 +135,8 @@ class _Filter(torch.autograd.Function):
         return _run(_filter, x, weights, torch.empty_like(x), size, border)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         (x, weights), (size, border), grad = ctx.saved_tensors, ctx.kernel, grad.contiguous()
         batch, height, width, channels = x.shape
         padded = x.new_empty(batch, height + size - 1, width + size - 1, channels)

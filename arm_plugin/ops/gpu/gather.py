@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from arm_plugin.ops.gpu import launch, tile
+from arm_plugin.ops.gpu import launch, refuse_second_derivative, tile
 
 
 @triton.jit
@@ -171,8 +170,8 @@ class _Gather(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         return scatter(grad, ctx.saved_tensors[0], *ctx.grid), None, None, None, None, None
 
 
