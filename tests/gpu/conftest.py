@@ -6,7 +6,7 @@ import pytest
 import torch
 
 if not importlib.util.find_spec("triton"):
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["*.py"]
 
 
 @pytest.fixture(scope="session")
