@@ -1,6 +1,5 @@
 """Whatever a user points an audit at, as a list of samples."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from arm_plugin.data.coco import find_files, read_coco
 from arm_plugin.data.images import SUFFIXES, UnreadableImage, find_images, open_image
 from arm_plugin.data.scene import Picture
 from arm_plugin.errors import UsageError
@@ -39,6 +39,7 @@ class Collection:
     samples: list[Sample]
     coco: dict[str, Any] | None = field(default=None, repr=False)
     skipped: dict[str, str] = field(default_factory=dict)  # each name, and why
+    notes: list[str] = field(default_factory=list)
 
 
 def collect(images: Any) -> Collection:
@@ -120,21 +121,13 @@ def _from_path(path: Path) -> Collection:
 
 
 def _from_coco(path: Path) -> Collection:
-    split = path.stem.removeprefix("instances_")
-    folders = [path.parent.parent / split, path.parent / split, path.parent / "images", path.parent]
-    try:
-        content = json.loads(path.read_bytes())
-        files = {image["id"]: image["file_name"] for image in content["images"]}
-        content = {key: content[key] for key in ("images", "annotations", "categories")}
-        content["annotations"] = [each for each in content["annotations"] if each.get("bbox")]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is not a COCO annotation file ({error!r}).") from error
-    for folder in folders:
-        absent = {name for name in files.values() if not (folder / name).is_file()}
-        samples = [
-            Sample(n, str(folder / n), coco_id=key) for key, n in files.items() if n not in absent
-        ]
-        if samples:
-            skipped = {name: f"{folder / name} is annotated but absent." for name in sorted(absent)}
-            return Collection(str(path), samples, content, skipped)
-    raise UsageError(f"The images of {path} are in none of {', '.join(map(str, folders))}.")
+    content, notes = read_coco(path)
+    names = [image["file_name"] for image in content["images"]]
+    folder, files = find_files(path, names)
+    samples, skipped = [], {}
+    for image, name, file in zip(content["images"], names, files, strict=True):
+        if file is None:
+            skipped[name] = f"{folder / name} is annotated but absent."
+        else:
+            samples.append(Sample(name, str(file), coco_id=image["id"]))
+    return Collection(str(path), samples, content, skipped, notes)

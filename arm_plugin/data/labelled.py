@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from arm_plugin.data.images import find_images, is_visible, open_image
+from arm_plugin.data.images import UnreadableImage, find_images, is_visible, open_image
 from arm_plugin.errors import UsageError
 
 MOVE_ROOT = "Name the data's place with --data-root, or with the DATA_ROOT variable."
@@ -30,6 +30,19 @@ class LabelledImages:
     def image(self, index: int) -> Image.Image:
         item = self.items[index]
         return open_image(str(item)) if isinstance(item, str) else Image.fromarray(item)
+
+    def in_memory(self, side: int) -> "LabelledImages":
+        """Decoded once, if all are readable squares of `side` pixels. Otherwise as they are."""
+        pixels = np.empty((len(self), side, side, 3), np.uint8)
+        for index in range(len(self)):
+            try:
+                image = self.image(index)
+            except UnreadableImage:
+                return self
+            if image.size != (side, side):
+                return self
+            pixels[index] = image
+        return LabelledImages(pixels, self.labels, self.classes)
 
     def hold_out(self, count: int) -> tuple["LabelledImages", "LabelledImages"]:
         """The rest, and `count` images that are the same in every run."""
@@ -55,7 +68,7 @@ def read_class_folders(
     if classes is None:
         named_by = root / (train_split if (root / train_split).is_dir() else split)
         classes = _default_classes(named_by)
-    label_of = {_normal(name): label for label, name in enumerate(classes)}
+    label_of = {composed(name): label for label, name in enumerate(classes)}
     if unknown := sorted(folders.keys() - label_of.keys()):
         raise UsageError(
             f"{root / split} has class folders that are not among the {len(classes)} classes "
@@ -87,11 +100,11 @@ def _default_classes(folder: Path) -> list[str]:
 def _class_folders(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. {MOVE_ROOT}")
-    found = {_normal(path.name): path for path in folder.iterdir() if path.is_dir()}
+    found = {composed(path.name): path for path in folder.iterdir() if path.is_dir()}
     if not any(map(is_visible, found)):
         raise UsageError(f"{folder} has no class folders. Images go in {folder}/<class>/.")
     return {name: found[name] for name in sorted(filter(is_visible, found))}
 
 
-def _normal(name: str) -> str:
+def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed

@@ -24,10 +24,15 @@ def subsample(x: Tensor, phase: Optional[Tensor], stride: int, blur: int, border
     start = -((blur - 1) // 2)
     reach = [(size[0] - 1) * stride + blur, (size[1] - 1) * stride + blur]
     x = gather(x, phase, [start, start], reach, 1, border)
-    # A binomial kernel of size n is n - 1 box filters of size 2, which need no stored weights.
-    for _ in range(blur - 2):
-        x = F.avg_pool2d(x, 2, 1)
-    return F.avg_pool2d(x, 2, stride)
+    if blur == 2:
+        return F.avg_pool2d(x, 2, stride)
+    taps = x.new_ones(1)  # made on the device, because a copy from the host would wait for it
+    for _ in range(blur - 1):
+        taps = (F.pad(taps, [1, 0]) + F.pad(taps, [0, 1])) / 2
+    kernel = (taps[:, None] * taps).expand(x.shape[1], 1, blur, blur)
+    if x.is_cpu and x.dtype == torch.bfloat16:  # oneDNN's strided kernel is ten times slower there
+        return F.conv2d(x, kernel, groups=x.shape[1])[:, :, ::stride, ::stride]
+    return F.conv2d(x, kernel, stride=stride, groups=x.shape[1])
 
 
 def conv_at_phase(

@@ -14,6 +14,7 @@ from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.metrics.classification import in_top_k, same_class
 from arm_plugin.models.creation import create_model
 from arm_plugin.ops.gather import roll
+from arm_plugin.training.shifts import ShiftTraining, disagreement
 
 
 @MODELS.register_module()
@@ -27,6 +28,7 @@ class TimmClassifier(BaseModel):
         label_smoothing: With or without mixup.
         train_shift: Roll each training image by up to this many pixels: the APS paper's "DA".
         grad_checkpointing: Trade time for memory.
+        real_shifts: The arguments of `ShiftTraining`, if any.
     """
 
     def __init__(
@@ -37,10 +39,15 @@ class TimmClassifier(BaseModel):
         train_shift: int = 0,
         grad_checkpointing: bool = False,
         data_preprocessor: dict[str, Any] | None = None,
+        real_shifts: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor)
         check_integer("train_shift", train_shift, 0)
         self.train_shift = train_shift
+        try:
+            self.real_shifts = ShiftTraining(**real_shifts) if real_shifts else None
+        except TypeError as error:
+            raise UsageError(f"model.real_shifts: {error}") from error
         if not timm.is_model(backbone["model_name"]) and ":" not in backbone["model_name"]:
             raise UsageError(f"timm has no model {backbone['model_name']!r}. Run: arm-plugin list")
         try:
@@ -73,7 +80,13 @@ class TimmClassifier(BaseModel):
             inputs = roll(inputs, shifts)
         if self.mixup:
             inputs, labels = self.mixup(inputs, labels)
-        return {"loss": self.loss(self._logits(inputs), labels)}
+        if self.real_shifts is None:
+            return {"loss": self.loss(self._logits(inputs), labels)}
+        logits = self._logits(self.real_shifts.views(inputs))
+        loss = self.loss(logits, torch.cat([labels] * self.real_shifts.view_count))
+        if not (weight := self.real_shifts.consistency):
+            return {"loss": loss}
+        return {"loss_labels": loss, "loss_consistency": weight * disagreement(*logits.chunk(2))}
 
     def _logits(self, inputs: Tensor) -> Tensor:
         return self.backbone(inputs.contiguous(memory_format=torch.channels_last)).float()

@@ -5,6 +5,7 @@ from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.dist import get_dist_info
 from mmengine.logging import print_log
 from mmengine.registry import DATA_SAMPLERS, DATASETS
@@ -12,6 +13,7 @@ from PIL import Image
 from timm.data import create_transform
 from timm.data.distributed_sampler import RepeatAugSampler
 from torch.utils.data import Dataset
+from torchvision.transforms.functional import normalize
 
 from arm_plugin.data.cifar import read_cifar10
 from arm_plugin.data.digits import read_digits
@@ -19,9 +21,14 @@ from arm_plugin.data.images import UnreadableImage
 from arm_plugin.data.labelled import LabelledImages, read_class_folders
 from arm_plugin.data.views import ShiftedViews
 from arm_plugin.errors import UsageError, check_choice
+from arm_plugin.models.layouts import some_of
 
 UNREADABLE = -1  # the label of an evaluation image that could not be opened
-_MOST_UNREADABLE_IN_A_ROW = 20
+MOST_UNREADABLE_IN_A_ROW = 20
+_CIFAR_SIDE = 32
+_ONLY_FLIPS = dict(
+    input_size=_CIFAR_SIDE, is_training=True, scale=(1, 1), ratio=(1, 1), color_jitter=None
+)
 
 
 class ClassificationDataset(Dataset[dict[str, Any]]):
@@ -49,12 +56,12 @@ class ClassificationDataset(Dataset[dict[str, Any]]):
             image = self._open(index)
             label = UNREADABLE if image is None else int(self.images.labels[index])
             return {**self.views(image or Image.new("RGB", (8, 8)), index), "labels": label}
-        for step in range(_MOST_UNREADABLE_IN_A_ROW):
+        for step in range(MOST_UNREADABLE_IN_A_ROW):
             other = (index + step) % len(self)
             if image := self._open(other):
                 return {"inputs": self.transform(image), "labels": int(self.images.labels[other])}
         raise UsageError(
-            f"{_MOST_UNREADABLE_IN_A_ROW} images in a row are unreadable, "
+            f"{MOST_UNREADABLE_IN_A_ROW} images in a row are unreadable, "
             f"from {self.images.items[index]} on."
         )
 
@@ -79,7 +86,11 @@ class ClassFolders(ClassificationDataset):
         **kwargs: Any,
     ) -> None:
         root = Path(data_root).expanduser()
-        super().__init__(read_class_folders(root, split, train_split, classes), **kwargs)
+        images = read_class_folders(root, split, train_split, classes)
+        if absent := set(images.classes) - {images.classes[label] for label in set(images.labels)}:
+            message = f"{root / split} has no images of {some_of(absent)}. No label is renumbered."
+            print_log(message, "current", logging.WARNING)
+        super().__init__(images, **kwargs)
 
 
 @DATASETS.register_module()
@@ -91,7 +102,22 @@ class Cifar10Images(ClassificationDataset):
         images = read_cifar10(Path(data_root).expanduser(), train=split != "test")
         if split != "test":
             images = images.hold_out(len(images) // 10)[split == "val"]
-        super().__init__(images, **kwargs)
+        super().__init__(images.in_memory(_CIFAR_SIDE), **kwargs)
+        given = {k: tuple(v) if isinstance(v, list) else v for k, v in kwargs["transform"].items()}
+        self.statistics = given.pop("mean", None), given.pop("std", None)
+        is_decoded = self.images.items.ndim == 4 and self.views is None
+        self.only_flips = is_decoded and given == _ONLY_FLIPS and all(self.statistics)
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        """Flip a whole batch at once. Image by image, that takes a small model's own time."""
+        if not self.only_flips:
+            return [self[index] for index in indices]
+        pixels = torch.from_numpy(self.images.items[indices]).permute(0, 3, 1, 2).contiguous()
+        flipped = torch.rand(len(indices)) < 0.5
+        pixels[flipped] = pixels[flipped].flip(3)
+        pixels = normalize(pixels / 255, *self.statistics, inplace=True)
+        labels = self.images.labels[indices].tolist()
+        return [{"inputs": x, "labels": label} for x, label in zip(pixels, labels, strict=True)]
 
 
 @DATASETS.register_module()

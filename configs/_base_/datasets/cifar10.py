@@ -5,7 +5,8 @@ _pixels = dict(input_size=32, mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435
 _evaluation = dict(
     type="Cifar10Images",
     data_root=data_root,
-    transform=dict(_pixels, crop_pct=1.0),
+    # Nothing is resized here. An audit resamples its sub-pixel views so, and bilinear would blur.
+    transform=dict(_pixels, crop_pct=1.0, interpolation="bicubic"),
     shifts=dict(circular_shift=3, crop_shift=3),
 )
 

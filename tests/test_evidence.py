@@ -1,0 +1,67 @@
+"""tools/evidence.py, and the page that it fills."""
+
+import argparse
+import importlib
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from arm_plugin.data.cifar import CLASSES
+from arm_plugin.errors import UsageError
+from tests.training.commands import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return lambda part="": importlib.import_module(f"evidence{part}")
+
+
+def test_the_page_shows_every_recorded_run(tool):
+    page, text = tool("_page"), (ROOT / "docs/results.md").read_text("utf-8")
+    for table in tool("_tables").TABLES.values():
+        shown = page.by_title(table, page.RESULTS).values()
+        assert sum(map(len, shown)) == len(page.read_table(table, page.RESULTS))
+        for place, rows in page.render(table, page.RESULTS).items():
+            assert not shown or f"<!-- {place} -->\n{rows}" in text
+
+
+def test_a_table_is_trained_and_audited_once(tool, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    for split in ("train", "test"):
+        for index in range(20):
+            (folder := tmp_path / split / CLASSES[index % 10]).mkdir(parents=True, exist_ok=True)
+            pixels = random.integers(0, 256, (32, 32, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / f"{index}.png")
+    options = ("train_cfg.max_epochs=2", "train_dataloader.batch_size=6")
+    options += ("model.backbone.model_name=resnet20_cifar_aps", "model.backbone.layers=(1,1,1)")
+    Run, Table = tool("_tables").Run, tool("_tables").Table
+
+    def table(*more):
+        run = Run("tiny", "Tiny", "cifar10/resnet20-short", (*options, *more))
+        return Table("aps", [run], ("depth", "lock"))
+
+    places = dict(work_dir=tmp_path / "work", results=tmp_path / "results")
+    args = argparse.Namespace(data_root=str(tmp_path), only=["*"], amp=False, **places)
+    tool().complete(table(), args)
+    entry = json.loads((tmp_path / "results/aps.json").read_text())["tiny-0"]
+    assert entry["circular"] == 100 and entry["epochs"]["flipped/circular"] == [100] * 3
+    assert max(entry["delta"].values()) == 0
+
+    (tmp_path / "results.md").write_text("Before\n<!-- aps -->\n| old |\n\nAfter\n")
+    tool("_page").update_page(table(), args.results)
+    before, _, _, _, row, _, after = (tmp_path / "results.md").read_text().splitlines()
+    assert (before, after) == ("Before", "After")
+    assert row.startswith(f"| Tiny | {entry['accuracy']:.1f} | 100 |")
+    tool("_plots").draw(table(), args.results)
+    assert Image.open(tmp_path / "results/aps-epochs.png").width > 500
+
+    with pytest.raises(UsageError, match="other settings"):
+        tool().complete(table("model.backbone.blur=3"), args)
+    monkeypatch.setattr(tool(), "train", None)
+    tool().complete(table(), args)  # it would fail if it trained again

@@ -1,0 +1,121 @@
+"""What tools/evidence.py records of a trained model. The figures are the audit's."""
+
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from evidence_tables import Table
+from PIL import Image
+from torchvision.transforms.functional import normalize, to_tensor
+
+from arm_plugin import audit
+from arm_plugin.data.collection import collect
+from arm_plugin.data.images import open_image
+from arm_plugin.layers.arm import ARM, BankFilter
+from arm_plugin.models import layouts
+from arm_plugin.models.creation import create_model, load_classifier
+from arm_plugin.models.weights import read_about, read_weights, write_weights
+from arm_plugin.training.datasets import Cifar10Images
+
+EPOCH_IMAGES, CORRUPTED_IMAGES = 300, 400
+_SETTINGS: dict[str, Any] = dict(shifts=1, batch_size=128, progress=False)
+_ALTERED = dict(flipped=("flipped",), erased=("erased", "0.5"))
+
+
+def write_images(data_root: str, split: str, folder: Path) -> Path:
+    """The split as class folders, whichever layout the data have."""
+    if not (folder / ".whole").exists():
+        images = Cifar10Images(data_root, split, transform={}).images
+        for index, label in enumerate(images.labels):
+            (folder / images.classes[label]).mkdir(parents=True, exist_ok=True)
+            images.image(index).save(folder / images.classes[label] / f"{index:05}.png")
+        (folder / ".whole").touch()
+    return folder
+
+
+def measure(table: Table, folders: dict[str, Path], images: Path) -> dict[str, dict[str, Any]]:
+    models = {key: str(folder / "last.safetensors") for key, folder in folders.items()}
+    in_depth = "depth" in table.measures
+    options = dict(ood=in_depth, delta_images=100 * in_depth, lock="lock" in table.measures)
+    entries = {each["name"]: each for each in audit(models, images, **options, **_SETTINGS).models}
+    figures = {key: _figures(entries[key]) for key in models}
+    for key, own in figures.items():
+        if locked := entries.get(f"{key} (locked)"):
+            own["locked"] = _figures(locked)
+        if in_depth:
+            own["delta"] = {layer["layer"]: layer["value"] for layer in entries[key]["delta"]}
+            own["epochs"] = _by_epoch(folders[key], images)
+        if learned := _learned_by_arm(models[key]):
+            own["arm"] = learned
+    if "corruptions" in table.measures:
+        options = dict(ood=False, delta_images=0, corruptions=True, limit=CORRUPTED_IMAGES)
+        for entry in audit(models, images, **options, **_SETTINGS).models:
+            errors = [figure["value"] for figure in entry["corruptions"]["errors"].values()]
+            figures[entry["name"]]["corruption_error"] = _percent(statistics.mean(errors))
+    return figures
+
+
+def _percent(share: float) -> float:
+    return round(100 * share, 2)
+
+
+def _figures(entry: dict[str, Any]) -> dict[str, float]:
+    found = {"accuracy": entry["accuracy"], **entry["consistency"]}
+    for name, (first, *rest) in _ALTERED.items():
+        if first in entry:
+            altered = entry[first][rest[0]] if rest else entry[first]
+            found |= {f"{name}/{kind}": each for kind, each in altered["consistency"].items()}
+            found[f"{name}/accuracy"] = altered["accuracy"]
+    return {name: _percent(figure["value"]) for name, figure in found.items()}
+
+
+def _by_epoch(folder: Path, images: Path) -> dict[str, list[float]]:
+    """Each figure before training, and after each epoch."""
+    about = read_about(folder / "last.safetensors")
+    torch.manual_seed(0)
+    # timm starts each residual branch at zero, which would hide its stride from the audit.
+    states = [create_model(about["model"] | dict(zero_init_last=False)).state_dict()]
+    for epoch in range(1, about["epoch"] + 1):
+        states.append(layouts.under("backbone.", read_weights(folder / f"epoch_{epoch}.pth")))
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [f"{scratch}/{epoch}.safetensors" for epoch in range(len(states))]
+        for file, state in zip(files, states, strict=True):
+            write_weights(file, state, about)
+        report = audit(files, images, limit=EPOCH_IMAGES, delta_images=0, **_SETTINGS)
+    rows = [_figures(entry) for entry in report.models]
+    return {name: [row[name] for row in rows] for name in rows[0] if name.endswith("circular")}
+
+
+def photographs() -> list[Image.Image]:
+    """scikit-image's samples at CIFAR's size. Unlike CIFAR's images, they are free to show."""
+    pictures = [open_image(str(sample.source)) for sample in collect(None).samples]
+    return [each.resize((32, 32), Image.Resampling.BICUBIC) for each in pictures]
+
+
+@torch.no_grad()
+def _learned_by_arm(checkpoint: str) -> list[dict[str, Any]]:
+    """For each ARM: its gate, and the share of each position's kernel that lies off its centre."""
+    model, about = load_classifier(checkpoint, True)
+    found: list[dict[str, Any]] = []
+
+    def look(arm: Any, inputs: tuple[Any, ...]) -> None:
+        low, mean, high = (round(f(arm.gate).item(), 3) for f in (torch.min, torch.mean, torch.max))
+        found.append({"gate": dict(low=low, mean=mean, high=high)})
+        if isinstance(arm.filter, BankFilter):
+            smoothing = 1 - arm.filter.kernels(inputs[0])[..., arm.filter.size**2 // 2]
+            found[-1]["smoothing"] = dict(
+                mean=round(smoothing.mean().item(), 3),
+                deviation_within_image=round(smoothing.std((1, 2)).mean().item(), 3),
+            )
+            if len(found) == 1:
+                found[0]["bank"] = np.round(arm.filter.bank.double().numpy(), 3).tolist()
+                found[0]["maps"] = (100 * smoothing).round().int().tolist()
+
+    for arm in (module for module in model.modules() if isinstance(module, ARM)):
+        arm.register_forward_pre_hook(look)
+    pixels = torch.stack([to_tensor(picture) for picture in photographs()])
+    model.eval()(normalize(pixels, about["transform"]["mean"], about["transform"]["std"]))
+    return found

@@ -1,0 +1,68 @@
+"""Draws the figures of docs/results.md from the recorded runs."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from evidence_measures import photographs
+from evidence_page import Entries, by_title
+from evidence_tables import Table
+from matplotlib.figure import Figure
+
+from arm_plugin.files import write_whole
+
+_SETS = {"As they are": "circular", "Upside down": "flipped/circular", "Erased": "erased/circular"}
+_LINES = ["-", "-", "-", "--", ":"]  # the exact models lie on top of each other
+
+
+def draw(table: Table, folder: Path) -> None:
+    entries = by_title(table, folder)
+    figures = {}
+    if entries and "depth" in table.measures:
+        figures |= {"epochs": _epochs(entries), "delta": _delta(entries)}
+    firsts = (own[0].get("arm", [{}])[0] for own in entries.values())
+    if arm := next((first for first in firsts if "bank" in first), None):
+        figures["bank"] = _bank(np.array(arm["bank"]), np.array(arm["maps"]) / 100)
+    for name, figure in figures.items():
+        content = io.BytesIO()
+        figure.savefig(content, format="png", dpi=90, metadata={"Software": None})
+        write_whole(folder / f"{table.name}-{name}.png", content.getvalue())
+
+
+def _epochs(entries: Entries) -> Figure:
+    figure = Figure((10, 3), layout="constrained")
+    panels = figure.subplots(1, len(_SETS), sharey=True)
+    for panel, (name, key) in zip(panels, _SETS.items(), strict=True):
+        for (title, (entry, *_)), line in zip(entries.items(), _LINES, strict=False):
+            panel.plot(entry["epochs"][key], line, label=title)
+        panel.set(title=name, xlabel="Epoch")
+    panels[0].set_ylabel("Circular consistency, %")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def _delta(entries: Entries) -> Figure:
+    figure = Figure((10, 3), layout="constrained")
+    panel = figure.subplots()
+    for (title, (entry, *_)), line in zip(entries.items(), _LINES, strict=False):
+        panel.plot(list(entry["delta"]), list(entry["delta"].values()), line, label=title)
+    panel.set_ylabel("δ, as a share of the variance")
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def _bank(bank: np.ndarray, maps: np.ndarray) -> Figure:
+    figure = Figure((10, 5), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, height_ratios=(1, 2.4))
+    for panel, kernel in zip(top.subplots(1, len(bank)), bank, strict=True):
+        shown = panel.imshow(kernel, "RdBu_r", vmin=-1, vmax=1)
+        panel.set(title="Gaussian" if kernel.sum() > 0.5 else "DoG", xticks=[], yticks=[])
+    top.colorbar(shown, ax=top.axes, label="Weight")
+    panels = bottom.subplots(2, len(maps))
+    for (above, below), picture, smoothing in zip(panels.T, photographs(), maps, strict=True):
+        above.imshow(picture)
+        shown = below.imshow(smoothing, "viridis", vmin=maps.min(), vmax=maps.max())
+        above.set_axis_off()
+        below.set_axis_off()
+    bottom.colorbar(shown, ax=panels, label="Weight off the kernel's centre")
+    return figure

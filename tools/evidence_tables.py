@@ -1,0 +1,71 @@
+"""The runs of each table in docs/results.md: a shipped config, and what differs from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    title: str
+    config: str
+    options: tuple[str, ...] = ()
+    seed: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}-{self.seed}"
+
+    def recipe(self) -> dict[str, Any]:
+        return dict(config=self.config, options=list(self.options), seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    runs: list[Run]
+    measures: tuple[str, ...] = ()  # any of "depth", "corruptions" and "lock"
+    split: str = "test"  # whatever makes a choice is measured on "val"
+
+
+def _backbone(**arguments: Any) -> tuple[str, ...]:
+    return tuple(f"model.backbone.{name}={value}" for name, value in arguments.items())
+
+
+def _resnet(name: str, title: str, **arguments: Any) -> Run:
+    return Run(f"resnet20-{name}", title, "cifar10/resnet20-short", _backbone(**arguments))
+
+
+def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any) -> list[Run]:
+    options = ("train_cfg.max_epochs=10", *_backbone(**arguments))
+    config = f"cifar10/swin-narrow{variant}"
+    return [Run(f"swin-{name}", title, config, options, seed) for seed in range(seeds)]
+
+
+_APS = "resnet20_cifar_aps"
+_TABLES = [
+    Table(
+        "aps",
+        [
+            _resnet("baseline", "Baseline"),
+            _resnet("lpf3", "LPF-3", blur=3),
+            _resnet("aps", "APS", model_name=_APS),
+            _resnet("aps-input", "APS, on the input", model_name=_APS, aps_select="input"),
+            _resnet("aps3", "APS-3", model_name=_APS, blur=3),
+        ],
+        ("depth", "lock"),
+    ),
+    Table(
+        "swin",
+        [
+            *_swin("baseline", "No ARM", ""),
+            *_swin("gaussian", "ARM, Gaussian", "-arm", arm_filter="gaussian"),
+            *_swin("learned", "ARM, learned", "-arm", arm_filter="learned"),
+            *_swin("bank", "ARM, bank", "-arm"),
+            *_swin("aps", "APS", "-aps"),
+            *_swin("both", "APS and the bank", "-arm-aps"),
+        ],
+        ("corruptions",),
+    ),
+]
+TABLES = {table.name: table for table in _TABLES}
