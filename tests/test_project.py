@@ -2,9 +2,14 @@
 
 import ast
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
+
+from arm_plugin.cli.main import build_parser
+from tests.training.commands import run
 
 ROOT = Path(__file__).parents[1]
 ROWS = [
@@ -52,11 +57,29 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/audit.md", "docs/existing-models.md"]
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
+    """Blocks marked `py` need files or a host. The tests of those parts run them."""
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert examples
-    for example in examples:
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
         exec(example, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.S):
+        for line in re.findall(r"^arm-plugin ([^>\n]*)", block, re.M):
+            assert build_parser().parse_args(shlex.split(line, comments=True)).run
+
+
+def test_every_module_has_a_row():
+    parts = {path.stem for path in (ROOT / "arm_plugin").iterdir() if path.stem[0] != "_"}
+    assert parts - {"py", "version"} == ROW_OF.keys()
+
+
+def test_timm_alone_fails_as_documented():
+    script = "import timm; timm.create_model('swin_t_arm')"
+    symptom = "Unknown model (swin_t_arm)"
+    assert symptom in run(sys.executable, "-c", script, status=1)
+    assert symptom in (ROOT / "docs/troubleshooting.md").read_text()

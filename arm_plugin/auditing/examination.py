@@ -63,6 +63,7 @@ class Examination:
         self.categories: dict[int, int] = {}
         if subject.task == "detection" and collection.coco and settings.ap_offset:
             self.categories = labels.category_ids(subject, collection.coco)
+        self.strange_labels: set[int] = set()
         self.results: list[dict[int, np.ndarray]] = [
             {} for _ in range((settings.ap_offset + 1) ** 2)
         ]
@@ -120,5 +121,7 @@ class Examination:
             offset = torch.tensor(divmod(index, reach + 1)[::-1] * 2)
             boxes = (boxes - offset) / torch.tensor(scene.scale[::-1] * 2)
             ids = torch.tensor([self.categories.get(label, -1) for label in classes.tolist()])
+            confident = classes[scores >= self.settings.confident]
+            self.strange_labels |= set(confident.tolist()) - self.categories.keys()
             rows = [boxes[:, :2], boxes[:, 2:] - boxes[:, :2], scores[:, None], ids[:, None]]
             self.results[index][image_id] = torch.cat([part.double() for part in rows], 1).numpy()

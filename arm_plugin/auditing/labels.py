@@ -7,6 +7,7 @@ from timm.data import ImageNetInfo
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Sample
+from arm_plugin.data.labelled import composed
 from arm_plugin.errors import UsageError
 from arm_plugin.models.layouts import some_of
 
@@ -50,13 +51,17 @@ def note_unmatched(subject: Subject, names: ClassNames, samples: list[Sample]) -
 
 def category_ids(subject: Subject, coco: dict[str, Any]) -> dict[int, int]:
     """From a detector's labels to the file's categories. Without class names, they are equal."""
-    ids = {category["name"]: category["id"] for category in coco["categories"]}
     if subject.classes is None:
-        return {key: key for key in ids.values()}
-    known = {label: ids[name] for label, name in enumerate(subject.classes) if name in ids}
+        return {category["id"]: category["id"] for category in coco["categories"]}
+    ids = {composed(category["name"]): category["id"] for category in coco["categories"]}
+    names = [composed(name) for name in subject.classes]
+    known = {label: ids[name] for label, name in enumerate(names) if name in ids}
+    used = {annotation["category_id"] for annotation in coco["annotations"]}
     if not known:
         subject.notes.append(
             f"There is no ΔAP: none of its classes ({some_of(subject.classes)}) is among the "
             f"annotations' ({some_of(ids)})."
         )
+    elif missed := [name for name, key in ids.items() if key in used and name not in names]:
+        subject.notes.append(f"It has no class for {some_of(missed)}, whose AP counts as 0.")
     return known

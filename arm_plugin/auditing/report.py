@@ -9,8 +9,10 @@ from typing import Any
 from arm_plugin.auditing import wording
 from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.page import render_page
+from arm_plugin.auditing.summary import FORMAT
 from arm_plugin.data.collection import Sample
 from arm_plugin.data.scene import KINDS
+from arm_plugin.errors import UsageError
 from arm_plugin.files import write_whole
 
 _NAMED_IN_TABLE = 10
@@ -24,6 +26,19 @@ class Report:
     ) -> None:
         self._data, self._examined, self._samples = data, examined, samples
 
+    @classmethod
+    def load(cls, path: str | Path) -> "Report":
+        """Open a JSON report of this or an earlier release. It has no images for `save_html`."""
+        try:
+            data = json.loads(Path(path).read_bytes())
+            version = data["format"]
+            newer = version > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is not a report of arm-plugin audit.") from error
+        if newer:
+            raise UsageError(f"{path} has format {version}. Upgrade arm-plugin.")
+        return cls(data, [], [])
+
     @property
     def models(self) -> list[dict[str, Any]]:
         return self._data["models"]
@@ -36,6 +51,8 @@ class Report:
 
     def save_html(self, path: str | Path) -> None:
         """Runs the models again, on their worst images."""
+        if not self._examined:
+            raise UsageError("A loaded report has no models or images. Run the audit again.")
         page = render_page(self._data, self._examined, self._samples)
         write_whole(path, page.encode(errors="replace"))
 

@@ -14,6 +14,7 @@ from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.measures import is_share
 from arm_plugin.data.collection import Collection
 from arm_plugin.metrics.intervals import difference, estimate
+from arm_plugin.models.layouts import some_of
 from arm_plugin.version import __version__
 
 FORMAT = 1
@@ -31,7 +32,7 @@ def summarise(
     entries = [_model_entry(model, collection) for model in models]
     for entry, errors in zip(entries, corruptions or [], strict=False):
         entry["corruptions"] = errors
-    notes = []
+    notes = list(collection.notes) if models[0].subject.task == "detection" else []
     if count < ENOUGH_IMAGES:
         notes.append(
             f"A sample of {count} is too small to conclude from. Use {ENOUGH_IMAGES} or more."
@@ -78,6 +79,11 @@ def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
         from arm_plugin.metrics.delta_ap import delta_ap
 
         entry["delta_ap"] = delta_ap(collection.coco, model.results)
+        if model.strange_labels and subject.classes is None:
+            notes.append(
+                f"Its labels {some_of(map(str, model.strange_labels))} are no category ids of "
+                "the annotations, so AP may be wrong. Give its classes in order with --classes."
+            )
     framing = dataclasses.asdict(model.framing)
     framing = {
         key: list(value) if isinstance(value, tuple) else value for key, value in framing.items()

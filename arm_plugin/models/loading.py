@@ -6,12 +6,14 @@ The checks raise directly: mmengine's loader only logs the errors that modules r
 import logging
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from arm_plugin.errors import CheckpointError
 from arm_plugin.layers.arm import ARM
 from arm_plugin.models import layouts
 from arm_plugin.models.layouts import some_of
+from arm_plugin.models.weights import bare_weights
 
 logger = logging.getLogger("arm_plugin")
 
@@ -22,6 +24,13 @@ def guard_loading(model: nn.Module) -> None:
     if not any(getattr(each, "hook", None) is _before_load for each in hooks):
         # The public spelling of this hook is newer than torch 2.1.
         model._register_load_state_dict_pre_hook(_before_load, with_module=True)
+    restore_tables_on_load(model)
+
+
+def restore_tables_on_load(model: nn.Module) -> None:
+    """No state dict holds Swin's indices and masks, so a model that was on meta has lost them."""
+    if _restore_tables not in model._load_state_dict_post_hooks.values():
+        model.register_load_state_dict_post_hook(_restore_tables)
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str) -> None:
@@ -44,6 +53,11 @@ def _before_load(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: An
     if prefix and not given:
         return  # the weights are for another part of a larger model
     own = model.state_dict()
+    if given.isdisjoint(own) and (bare := bare_weights(layouts.under(prefix, state))):
+        for key in given:
+            del state[prefix + key]
+        state.update({prefix + key: value for key, value in bare.items()})
+        given = bare.keys()
     theirs, ours = layouts.detect(given), layouts.detect(own)
     convertible = theirs is not None and ours is not None and theirs.family == ours.family
     if convertible and (theirs != ours or given.isdisjoint(own)):
@@ -65,6 +79,18 @@ def _before_load(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: An
         )
 
 
+def _restore_tables(model: nn.Module, _: Any) -> None:
+    devices = [parameter.device for parameter in model.parameters()]
+    if not devices or torch.device("meta") in devices:
+        return
+    for module in model.modules():
+        if hasattr(module, "init_non_persistent_buffers"):
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_meta and name in module._non_persistent_buffers_set:
+                    setattr(module, name, torch.empty_like(buffer, device=devices[0]))
+            module.init_non_persistent_buffers()  # type: ignore[operator]
+
+
 def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
     """Check ARM's keys in `state`, or add closed ones. Returns the number of blocks closed."""
     modules = dict(model.named_modules())
@@ -77,11 +103,12 @@ def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
     }
     if not (arms and given):
         return _close(arms, state, prefix)
-    _check_arm_state({k: value for k, value in model.state_dict().items() if ".arm." in k}, given)
+    own = {key: value for key, value in model.state_dict().items() if ".arm." in key}
+    _check_arm_state(own, given, arms)
     return 0
 
 
-def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
+def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor], arms: dict[str, ARM]) -> None:
     faults = []
     if missing := own.keys() - given.keys():
         faults.append(f"it lacks {some_of(missing)}")
@@ -91,10 +118,11 @@ def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
         if own[key].shape != given[key].shape:
             faults.append(f"its {key} is {tuple(given[key].shape)}, not {tuple(own[key].shape)}")
             break
-        if key.endswith(".bank") and not (own[key].is_meta or given[key].is_meta):
-            dogs = [int((bank.sum((1, 2)) < 0.5).sum()) for bank in (given[key], own[key])]
-            if dogs[0] != dogs[1]:
-                faults.append(f"its bank has arm_dog_count={dogs[0]}, not {dogs[1]}")
+        if key.endswith(".bank") and not given[key].is_meta:
+            dogs = int((given[key].sum((1, 2)) < 0.5).sum())
+            dog_count = arms[key.removesuffix(".filter.bank")].options["arm_dog_count"]
+            if dogs != dog_count:
+                faults.append(f"its bank has arm_dog_count={dogs}, not {dog_count}")
                 break
     if faults:
         raise CheckpointError(

@@ -22,6 +22,7 @@ from arm_plugin.layers.aps import (
 )
 from arm_plugin.models import probe
 from arm_plugin.models.building import extend, only_options
+from arm_plugin.models.loading import restore_tables_on_load
 from arm_plugin.models.resnet_sampling import set_padding
 from arm_plugin.ops.gather import roll
 from arm_plugin.ops.phase import select_phase
@@ -61,6 +62,7 @@ def add_aps(model: Model, input_size: probe.Size | None = None, **options: Any) 
             f"and has left it unchanged: {fault}. {hint}"
         )
     _convert(model, blocks, chosen)
+    restore_tables_on_load(model)
     return model
 
 

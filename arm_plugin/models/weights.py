@@ -21,7 +21,7 @@ from arm_plugin.models import layouts
 
 FORMAT = 1
 _CONTAINER_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # timm's order
-_WRAPPER_PREFIXES = ("_orig_mod.", "module.", "_orig_mod.")
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")
 
 
 class _Ignored:
@@ -69,18 +69,21 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
         raise CheckpointError(
             f"{path} is cut short, damaged or not a checkpoint ({error}). {_first_impression(path)}"
         ) from error
+    if not (weights := bare_weights(content)):
+        raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
+    return weights
+
+
+def bare_weights(content: Any) -> dict[str, Tensor]:
+    """Out of a training checkpoint, and without the names that DDP and torch.compile add."""
     for key in _CONTAINER_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    weights = {}
-    for key, value in content.items() if isinstance(content, Mapping) else ():
-        if isinstance(key, str) and isinstance(value, Tensor):
-            for prefix in _WRAPPER_PREFIXES:
-                key = key.removeprefix(prefix)
-            weights[key] = value
-    if not weights:
-        raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
-    return weights
+    return {
+        _WRAPPERS.sub("", key): value
+        for key, value in (content.items() if isinstance(content, Mapping) else ())
+        if isinstance(key, str) and isinstance(value, Tensor)
+    }
 
 
 def read_about(path: str | Path) -> dict[str, Any]:
@@ -88,7 +91,10 @@ def read_about(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
-            return json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+            about = json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+        if about.get("format", FORMAT) > FORMAT:
+            raise CheckpointError(f"{path} has format {about['format']}. Upgrade arm-plugin.")
+        return about
     meta = _read(path).get("meta")
     if not isinstance(meta, Mapping) or "TimmClassifier" not in str(meta.get("cfg")):
         return {}

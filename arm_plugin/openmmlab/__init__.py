@@ -19,9 +19,10 @@ def _register() -> None:
     cause = " ".join(faults) or "Neither mmdet nor mmseg is installed."
     if len(faults) == len(installed):
         raise ImportError(f"{cause} Run: arm-plugin doctor")
-    # What the configs name beside the backbones: hooks, and a loader for safetensors.
+    # What the configs name beside the backbones: hooks, and loaders of images and weights.
     importlib.import_module("arm_plugin.training")
-    importlib.import_module(f"{__name__}.hooks")
+    for part in ("hooks", "transforms"):
+        importlib.import_module(f"{__name__}.{part}")
     if faults:
         logging.getLogger("arm_plugin").warning("%s Run: arm-plugin doctor", cause)
 

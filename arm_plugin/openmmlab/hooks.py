@@ -1,4 +1,4 @@
-"""Keeps a detector or segmenter from training on after a file of which it could use nothing."""
+"""Checks before a detector's or segmenter's run, which hold under the hosts' tools too."""
 
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,18 @@ from timm.utils import unwrap_model
 
 from arm_plugin.errors import CheckpointError
 from arm_plugin.models import layouts
-from arm_plugin.models.weights import read_weights
+from arm_plugin.models.weights import bare_weights, read_weights
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.openmmlab.sources import ANY_LAYOUT
+from arm_plugin.training.dense import check_batch
 
 _STOCK_FAMILIES = {"SwinTransformer": "Swin", "VisionTransformer": "ViT", "ResNet": "ResNet"}
+
+
+@HOOKS.register_module()
+class BatchSizeHook(Hook):
+    def before_train(self, runner: Runner) -> None:
+        check_batch(runner)
 
 
 @HOOKS.register_module()
@@ -32,7 +39,10 @@ class StartingWeightsHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         model = unwrap_model(runner.model)
         own = model.state_dict().keys()
-        given = {key.removeprefix("module.") for key in checkpoint.get("state_dict", checkpoint)}
+        weights = bare_weights(checkpoint)
+        if not runner.cfg.get("resume"):
+            checkpoint["state_dict"] = weights
+        given = set(weights)
         if runner.cfg.get("resume") and (differing := own - given):
             raise CheckpointError(
                 f"This checkpoint is of another model: it lacks {layouts.some_of(differing)}. "

@@ -61,6 +61,7 @@ def import_modules(config: Config) -> None:
                 f"This config needs {host}, which cannot be imported ({error}). "
                 "Run: arm-plugin doctor"
             ) from error
+        import_modules_from_strings("arm_plugin.openmmlab")  # whether or not the config asks
     import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
 
 

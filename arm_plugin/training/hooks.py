@@ -1,6 +1,7 @@
 """What a classification run does around its epochs."""
 
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +10,25 @@ from mmengine.registry import FUNCTIONS, HOOKS
 from mmengine.runner import Runner
 from timm.utils import distribute_bn, unwrap_model
 
-from arm_plugin.errors import UsageError
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.models import layouts
+from arm_plugin.models.weights import bare_weights
 
 
 @HOOKS.register_module()
 class ClassificationHook(Hook):
     """Checks the data against the model, seeds each epoch, and keeps the ranks' norms equal."""
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if not runner.cfg.get("resume"):
+            checkpoint["state_dict"] = bare_weights(checkpoint)
+        given = {key.removeprefix("backbone.") for key in bare_weights(checkpoint)}
+        own = unwrap_model(runner.model).backbone.state_dict()
+        if given.isdisjoint(own):  # mmengine would log that, and train from scratch
+            raise CheckpointError(
+                f"{runner.cfg.get('load_from') or 'The checkpoint'} fits no weight of the model. "
+                f"It seems to hold {layouts.describe(given)}. See: arm-plugin convert --help"
+            )
 
     def before_train(self, runner: Runner) -> None:
         loader = runner.train_dataloader

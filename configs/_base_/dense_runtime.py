@@ -4,6 +4,7 @@ default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="SafeCheckpointHook", max_keep_ckpts=3),
     starting_weights=dict(type="StartingWeightsHook"),
+    batch_size=dict(type="BatchSizeHook"),
 )
 env_cfg = dict(
     mp_cfg=dict(mp_start_method="fork", opencv_num_threads=0), dist_cfg=dict(backend="nccl")

@@ -89,6 +89,8 @@ def test_a_baseline_is_the_upstream_recipe(name, theirs):
             for key in ("backend_args", "drop_last", "data_root"):
                 part.pop(key, None)
         mine.dataset.pop("data_root")
+        if split == "train":
+            other.dataset.pipeline[0].type = "LoadImageOrSkip"
         assert mine.to_dict() == other.to_dict()
 
 

@@ -7,6 +7,7 @@ from mmdet.apis import inference_detector, init_detector
 from mmdet.models import BaseDetector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
+from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 from mmseg.apis import inference_model, init_model
 from torch.testing import assert_close
@@ -44,7 +45,8 @@ def configs(name, root):
 
 
 def test_boxes_and_masks_return_to_each_file_of_a_padded_batch():
-    model = MODELS.build(dict(type="GridLock", model=dict(type="BrightSpot")))
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = MODELS.build(dict(type="GridLock", model=dict(type="BrightSpot")))
     inputs, samples, files = torch.zeros(2, 3, 160, 192), [], []
     for image, size, top in zip(inputs, [(150, 192), (160, 140)], (60, 66), strict=True):
         image[:, : size[0], : size[1]] = -5  # the padding's corner is then the strongest one

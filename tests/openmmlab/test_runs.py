@@ -230,3 +230,53 @@ def test_a_mistake_ends_in_one_line(name, arguments, cause, roots, command, tmp_
     verb, *rest = arguments.split()
     last_line = command(verb, written(name, roots, tmp_path), *rest, status=1).splitlines()[-1]
     assert last_line.startswith("arm-plugin: error: ") and cause in last_line
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        (MASK_RCNN, "train2017/*"),
+        (UPERNET, "images/training/*"),
+        (UPERNET, "annotations/training/*"),
+    ],
+)
+def test_training_names_a_corrupt_file_and_goes_on(name, files, roots, command, tmp_path):
+    data = name.partition("/")[0]
+    root = shutil.copytree(roots[data], tmp_path / "data")
+    first, *rest = sorted(root.glob(files))
+    first.write_bytes(first.read_bytes()[:40])
+    config = written(name, {data: root}, tmp_path)
+    output = command("train", config)
+    assert f"Skipped: {first} cannot be read" in output and last_checkpoint(tmp_path).is_file()
+    for file in rest:
+        file.write_bytes(b"")
+    assert "in a row are unreadable" in command("train", config, status=1).splitlines()[-1]
+
+
+def test_load_from_takes_a_compiled_models_weights_inside_model(roots, command, tmp_path):
+    config = written(UPERNET, roots, tmp_path)
+    command("train", config)
+    weights = read_weights(last_checkpoint(tmp_path))
+    torch.save({"model": {f"module._orig_mod.{k}": v for k, v in weights.items()}}, "wrapped.pth")
+    options = ["optim_wrapper.optimizer.lr=0", "load_from=wrapped.pth", "randomness.seed=1"]
+    command("train", config, "--work-dir", "on", "--cfg-options", *options)
+    key = "decode_head.conv_seg.weight"
+    assert read_weights("on/iter_2.pth")[key].equal(weights[key])
+
+
+def test_without_custom_imports_our_command_runs_and_the_hosts_fails_as_documented(roots, tmp_path):
+    config = load_config(str(written(UPERNET, roots, tmp_path)), [])
+    config.pop("custom_imports")
+    config.dump(str(tmp_path / "bare.py"))
+    assert losses(run(sys.executable, "-m", "arm_plugin", "train", "bare.py", cwd=tmp_path))
+    script = Path(importlib.import_module("mmseg").__file__).parent / ".mim/tools/train.py"
+    symptom = "SwinARM is not in the mmseg::model registry"
+    assert symptom in run(sys.executable, script, "bare.py", cwd=tmp_path, status=1)
+    assert symptom in (ROOT / "docs/troubleshooting.md").read_text()
+
+    config.custom_imports = dict(imports=["arm_plugin.openmmlab"])
+    config.train_dataloader.batch_size = 1
+    config.dump(str(tmp_path / "cured.py"))
+    assert "batch_size of 2 or more" in run(
+        sys.executable, script, "cured.py", cwd=tmp_path, status=1
+    )

@@ -213,3 +213,23 @@ def test_a_converted_model_trains_and_is_built_again_from_its_file(backbone, fol
         x = torch.randn(2, 3, 64, 64)
         torch.testing.assert_close(model(x.roll((3, 1), (2, 3))), model(x))
     assert main(["audit", file, "--limit", "1", "--no-ood"]) == 0
+
+
+@pytest.mark.slow
+def test_load_from_takes_wrapped_weights_and_refuses_a_strangers(folders, tmp_path):
+    data = shutil.copytree(folders, tmp_path / "data")
+    shutil.rmtree(data / "val/green")
+    stock = timm.create_model("swin_tiny_patch4_window7_224", num_classes=7, **SWIN).state_dict()
+    torch.save({"model": {f"_orig_mod.{k}": v for k, v in stock.items()}}, tmp_path / "start.pth")
+    options = [
+        f"load_from={tmp_path / 'start.pth'}",
+        "model.backbone.model_name=swin_tiny_patch4_window7_224",
+    ]
+    options += ["train_cfg.max_epochs=1", "optim_wrapper.optimizer.lr=0", "param_scheduler=[]"]
+    output = train(data, tmp_path, *options)
+    assert "has no images of green" in output and "size mismatch for backbone.head.fc" in output
+    key = "patch_embed.proj.weight"
+    assert read_weights(tmp_path / "last.safetensors")[key].equal(stock[key])
+
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "start.pth")
+    assert "start.pth fits no weight" in train(data, tmp_path, *options, status=1).splitlines()[-1]

@@ -2,6 +2,7 @@ data_root = "{{$DATA_ROOT:data/ade/ADEChallengeData2016}}"
 
 
 def _loader(split, batch_size, sampler, pipeline):
+    reader = "LoadImageOrSkip" if split == "training" else "LoadImageFromFile"
     return dict(
         batch_size=batch_size,
         num_workers=4,
@@ -11,7 +12,7 @@ def _loader(split, batch_size, sampler, pipeline):
             type="ADE20KDataset",
             data_root=data_root,
             data_prefix=dict(img_path=f"images/{split}", seg_map_path=f"annotations/{split}"),
-            pipeline=[dict(type="LoadImageFromFile"), *pipeline, dict(type="PackSegInputs")],
+            pipeline=[dict(type=reader), *pipeline, dict(type="PackSegInputs")],
         ),
     )
 

@@ -7,6 +7,7 @@ def _resize(short_sides):
 
 
 def _loader(split, batch_size, pipeline, **dataset):
+    reader = "LoadImageOrSkip" if split == "train" else "LoadImageFromFile"
     return dict(
         batch_size=batch_size,
         num_workers=2,
@@ -17,7 +18,7 @@ def _loader(split, batch_size, pipeline, **dataset):
             data_root=data_root,
             ann_file=f"annotations/instances_{split}2017.json",
             data_prefix=dict(img=f"{split}2017/"),
-            pipeline=[dict(type="LoadImageFromFile"), *pipeline],
+            pipeline=[dict(type=reader), *pipeline],
             **dataset,
         ),
     )

@@ -1,0 +1,19 @@
+"""Files that releases wrote, in a folder for each format. Add to them, and never change one."""
+
+import torch
+
+# With "digits/swin-arm", what the checkpoints were trained from.
+OPTIONS = [
+    "model.backbone.embed_dim=4",
+    "model.backbone.num_heads=(1,1)",
+    "model.backbone.depths=(1,1)",
+    "train_cfg.max_epochs=2",
+    "default_hooks.checkpoint.interval=1",
+    "optim_wrapper.optimizer.lr=0.02",
+]
+
+
+def pictures():
+    """From 0 to 1, and from no random stream."""
+    index = torch.arange(6 * 3 * 16 * 16, dtype=torch.float64)
+    return (index**1.5 / 900).sin().abs().float().view(6, 3, 16, 16)

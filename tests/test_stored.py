@@ -1,0 +1,81 @@
+"""What users stored with a release opens whole in this one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from arm_plugin import audit
+from arm_plugin.auditing import Report
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.models.convert import convert
+from arm_plugin.models.creation import load_classifier
+from arm_plugin.models.weights import read_about, read_weights
+from tests.stored import OPTIONS, pictures
+from tests.training.commands import arm_plugin
+
+FOLDER = Path(__file__).parent / "stored/format_1"
+
+
+def leaves(tree, path=""):
+    if not isinstance(tree, dict | list):
+        return {path: tree}
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {k: v for key, each in branches for k, v in leaves(each, f"{path}/{key}").items()}
+
+
+@pytest.mark.parametrize("name", ["last.safetensors", "epoch_2.pth"])
+def test_a_checkpoint_gives_the_logits_that_it_gave(name):
+    model, about = load_classifier(str(FOLDER / name), True)
+    expected = torch.tensor(json.loads((FOLDER / "logits.json").read_text()))
+    torch.testing.assert_close(model.eval()(pictures()[:2]), expected, atol=1e-4, rtol=0)
+    assert list(about["classes"]) == list("0123456789")
+
+
+@pytest.mark.slow  # upstream mmengine's unpickler cannot read what a newer stack wrote
+def test_training_resumes(tmp_path):
+    shutil.copy(FOLDER / "epoch_2.pth", tmp_path)
+    options = [*OPTIONS, "train_cfg.max_epochs=3"]
+    output = arm_plugin("train", "--resume", "--work-dir", tmp_path, "--cfg-options", *options)
+    assert "resumed epoch: 2," in output
+    assert read_about(tmp_path / "last.safetensors")["epoch"] == 3
+
+
+@pytest.mark.parametrize("name", ["mmdet.safetensors", "mmdet.pth"])
+def test_a_converted_backbone_converts_back(name, tmp_path):
+    convert(FOLDER / name, tmp_path / "back.safetensors", "timm")
+    arguments = read_about(FOLDER / "last.safetensors")["model"] | dict(num_classes=0)
+    model = timm.create_model(**arguments, checkpoint_path=str(tmp_path / "back.safetensors"))
+    original = read_weights(FOLDER / "last.safetensors")
+    for key, value in model.state_dict().items():
+        assert key.startswith("norm.") or value.equal(original[key])
+
+
+def test_a_report_opens_whole_and_its_settings_repeat_it(monkeypatch, tmp_path):
+    monkeypatch.chdir(FOLDER)
+    stored, report = json.loads(Path("report.json").read_text()), Report.load("report.json")
+    assert report.to_dict() == stored and "epoch_2.pth" in str(report)
+    with pytest.raises(UsageError, match="Run the audit again"):
+        report.save_html(tmp_path / "page.html")
+
+    names = [model["name"] for model in stored["models"]]
+    repeated = leaves(audit(names, pictures(), **stored["settings"]).to_dict())
+    for path, value in leaves(stored).items():
+        varies = path.startswith(("/seconds", "/versions")) or path.endswith("/device")
+        assert repeated[path] == pytest.approx(value, abs=1e-3) or varies, path
+
+
+def test_files_of_a_later_release_ask_for_an_upgrade(tmp_path):
+    (tmp_path / "report.json").write_text('{"format": 2}')
+    with pytest.raises(UsageError, match="format 2. Upgrade"):
+        Report.load(tmp_path / "report.json")
+    with pytest.raises(UsageError, match="not a report"):
+        Report.load(FOLDER / "logits.json")
+    path = str(tmp_path / "later.safetensors")
+    save_file({"weight": torch.ones(1)}, path, {"arm_plugin": '{"format": 2}'})
+    with pytest.raises(CheckpointError, match="format 2. Upgrade"):
+        load_classifier(path, True)
