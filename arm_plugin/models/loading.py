@@ -108,7 +108,9 @@ def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
     return 0
 
 
-def _check_arm_state(own: dict[str, Tensor], given: dict[str, Tensor], arms: dict[str, ARM]) -> None:
+def _check_arm_state(
+    own: dict[str, Tensor], given: dict[str, Tensor], arms: dict[str, ARM]
+) -> None:
     faults = []
     if missing := own.keys() - given.keys():
         faults.append(f"it lacks {some_of(missing)}")
