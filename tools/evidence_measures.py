@@ -41,7 +41,7 @@ def measure(table: Table, folders: dict[str, Path], images: Path) -> dict[str, d
     in_depth = "depth" in table.measures
     options = dict(ood=in_depth, delta_images=100 * in_depth, lock="lock" in table.measures)
     entries = {each["name"]: each for each in audit(models, images, **options, **_SETTINGS).models}
-    figures = {key: _figures(entries[key]) for key in models}
+    figures: dict[str, dict[str, Any]] = {key: _figures(entries[key]) for key in models}
     for key, own in figures.items():
         if locked := entries.get(f"{key} (locked)"):
             own["locked"] = _figures(locked)

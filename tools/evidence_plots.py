@@ -17,7 +17,7 @@ _LINES = ["-", "-", "-", "--", ":"]  # the exact models lie on top of each other
 
 def draw(table: Table, folder: Path) -> None:
     entries = by_title(table, folder)
-    figures = {}
+    figures: dict[str, Figure] = {}
     if entries and "depth" in table.measures:
         figures |= {"epochs": _epochs(entries), "delta": _delta(entries)}
     firsts = (own[0].get("arm", [{}])[0] for own in entries.values())
@@ -53,7 +53,7 @@ def _delta(entries: Entries) -> Figure:
 
 def _bank(bank: np.ndarray, maps: np.ndarray) -> Figure:
     figure = Figure((10, 5), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(1, 2.4))
+    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, 1, height_ratios=(1, 2.4)))
     for panel, kernel in zip(top.subplots(1, len(bank)), bank, strict=True):
         shown = panel.imshow(kernel, "RdBu_r", vmin=-1, vmax=1)
         panel.set(title="Gaussian" if kernel.sum() > 0.5 else "DoG", xticks=[], yticks=[])

@@ -41,7 +41,7 @@ class LabelledImages:
                 return self
             if image.size != (side, side):
                 return self
-            pixels[index] = image
+            pixels[index] = np.asarray(image)
         return LabelledImages(pixels, self.labels, self.classes)
 
     def hold_out(self, count: int) -> tuple["LabelledImages", "LabelledImages"]:
