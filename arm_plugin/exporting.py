@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.files import check_writable, write_whole
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models.creation import load_classifier
+from arm_plugin.models.naming import load_classifier
 
 _TOLERANCE = 1e-4  # of the largest logit
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -115,8 +115,14 @@ def _to_onnx(model: nn.Module, example: Tensor) -> Any:
         raise UsageError(f"torch cannot export this model: {cause}") from error
     finally:
         exporter_log.setLevel(level)
-    program.rename_axes({program.model.graph.inputs[0].shape[0].value: "batch"})
-    return program.model_proto
+    proto = program.model_proto
+    graph = proto.graph
+    symbol = graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if symbol and axis.dim_param == symbol:
+                axis.dim_param = "batch"
+    return proto
 
 
 def _check(content: bytes, pictures: Tensor, expected: Tensor) -> list[str]:

@@ -31,13 +31,33 @@ def test_the_page_shows_every_recorded_run(tool):
             assert not shown or f"<!-- {place} -->\n{rows}" in text
 
 
-def test_a_table_is_trained_and_audited_once(tool, tmp_path, monkeypatch):
+@pytest.fixture
+def args(tmp_path):
     random = np.random.default_rng(0)
-    for split in ("train", "test"):
-        for index in range(20):
+    for split, count in (("train", 20), ("test", 10)):
+        for index in range(count):
             (folder := tmp_path / split / CLASSES[index % 10]).mkdir(parents=True, exist_ok=True)
             pixels = random.integers(0, 256, (32, 32, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(folder / f"{index}.png")
+    places = dict(work_dir=tmp_path / "work", results=tmp_path / "results")
+    return argparse.Namespace(data_root=str(tmp_path), only=["*"], amp=False, **places)
+
+
+def test_what_arm_learned_is_recorded_and_drawn(tool, args, monkeypatch):
+    monkeypatch.setattr(tool("_measures"), "CORRUPTED_IMAGES", 1)
+    options = ("train_cfg.max_epochs=1", "train_dataloader.batch_size=6")
+    run = tool("_tables").Run("tiny", "Tiny", "cifar10/swin-narrow-arm", options)
+    table = tool("_tables").Table("swin", [run], ("corruptions",))
+    tool().complete(table, args)
+    entry = tool("_page").read_table(table, args.results)["tiny-0"]
+    wrong_of_75 = entry["corruption_error"] * 0.75
+    assert wrong_of_75 == pytest.approx(round(wrong_of_75), abs=0.01)
+    assert [round(arm["gate"]["mean"], 1) for arm in entry["arm"]] == [1, 1]
+    tool("_plots").draw(table, args.results)
+    assert Image.open(args.results / "swin-bank.png").width > 500
+
+
+def test_a_table_is_trained_and_audited_once(tool, args, tmp_path, monkeypatch):
     options = ("train_cfg.max_epochs=2", "train_dataloader.batch_size=6")
     options += ("model.backbone.model_name=resnet20_cifar_aps", "model.backbone.layers=(1,1,1)")
     Run, Table = tool("_tables").Run, tool("_tables").Table
@@ -46,8 +66,6 @@ def test_a_table_is_trained_and_audited_once(tool, tmp_path, monkeypatch):
         run = Run("tiny", "Tiny", "cifar10/resnet20-short", (*options, *more))
         return Table("aps", [run], ("depth", "lock"))
 
-    places = dict(work_dir=tmp_path / "work", results=tmp_path / "results")
-    args = argparse.Namespace(data_root=str(tmp_path), only=["*"], amp=False, **places)
     tool().complete(table(), args)
     entry = json.loads((tmp_path / "results/aps.json").read_text())["tiny-0"]
     assert entry["circular"] == 100 and entry["epochs"]["flipped/circular"] == [100] * 3

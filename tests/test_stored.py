@@ -13,7 +13,7 @@ from arm_plugin import audit
 from arm_plugin.auditing import Report
 from arm_plugin.errors import CheckpointError, UsageError
 from arm_plugin.models.convert import convert
-from arm_plugin.models.creation import load_classifier
+from arm_plugin.models.naming import load_classifier
 from arm_plugin.models.weights import read_about, read_weights
 from tests.stored import OPTIONS, pictures
 from tests.training.commands import arm_plugin

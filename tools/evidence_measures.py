@@ -16,7 +16,8 @@ from arm_plugin.data.collection import collect
 from arm_plugin.data.images import open_image
 from arm_plugin.layers.arm import ARM, BankFilter
 from arm_plugin.models import layouts
-from arm_plugin.models.creation import create_model, load_classifier
+from arm_plugin.models.creation import create_model
+from arm_plugin.models.naming import load_classifier
 from arm_plugin.models.weights import read_about, read_weights, write_weights
 from arm_plugin.training.datasets import Cifar10Images
 
@@ -53,7 +54,7 @@ def measure(table: Table, folders: dict[str, Path], images: Path) -> dict[str, d
     if "corruptions" in table.measures:
         options = dict(ood=False, delta_images=0, corruptions=True, limit=CORRUPTED_IMAGES)
         for entry in audit(models, images, **options, **_SETTINGS).models:
-            errors = [figure["value"] for figure in entry["corruptions"]["errors"].values()]
+            errors = [figure["value"] for figure in entry["corruptions"]["error"].values()]
             figures[entry["name"]]["corruption_error"] = _percent(statistics.mean(errors))
     return figures
 

@@ -14,7 +14,7 @@ from arm_plugin.catalog import config_names
 from arm_plugin.data.scene import Framing
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models.creation import CHECKPOINT_SUFFIXES, load_classifier, rebuild
+from arm_plugin.models.naming import CHECKPOINT_SUFFIXES, load_classifier, rebuild
 from arm_plugin.models.weights import read_about, read_weights
 
 

@@ -75,7 +75,8 @@ def _floors(text: str) -> dict[str, float]:
 
 def _audit(args: argparse.Namespace) -> int:
     from arm_plugin.auditing import audit
-    from arm_plugin.auditing.loading import CHECKPOINT_SUFFIXES, is_config
+    from arm_plugin.auditing.loading import is_config
+    from arm_plugin.models.naming import CHECKPOINT_SUFFIXES
 
     models: list[Any] = []
     for word in args.models:

@@ -33,6 +33,8 @@ class LabelledImages:
 
     def in_memory(self, side: int) -> "LabelledImages":
         """Decoded once, if all are readable squares of `side` pixels. Otherwise as they are."""
+        if self.items.ndim == 4:
+            return self
         pixels = np.empty((len(self), side, side, 3), np.uint8)
         for index in range(len(self)):
             try:

@@ -48,7 +48,8 @@ class VisionTransformerAPS(VisionTransformer):
             device=like.device,
             dtype=like.dtype,
         )
-        guard_loading(self)
+        guard_loading(self)  # first, because it unwraps the weights
+        self._register_load_state_dict_pre_hook(_replace_table, with_module=True)
 
     def set_input_size(self, *args: Any, **kwargs: Any) -> None:
         sampler = self.patch_embed.proj.sampler  # for a new patch size timm makes a new layer
@@ -64,12 +65,8 @@ class VisionTransformerAPS(VisionTransformer):
             x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], 1)
         return self.pos_drop(x)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        _replace_table(state, prefix, self)
-        super()._load_from_state_dict(state, prefix, *args)
 
-
-def _replace_table(state: dict[str, Tensor], prefix: str, model: Any) -> None:
+def _replace_table(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """Make stock weights a starting point, with an encoding that adds nothing yet."""
     if (table := state.pop(f"{prefix}pos_embed", None)) is None:
         return
@@ -85,7 +82,7 @@ def _replace_table(state: dict[str, Tensor], prefix: str, model: Any) -> None:
 
 def _filter_checkpoint(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     state = dict(state.get("model", state))
-    _replace_table(state, "", model)  # older timm releases would resize it to a table of None
+    _replace_table(model, state, "")  # older timm releases would resize it to a table of None
     return checkpoint_filter_fn(state, model, adapt_layer_scale=True)
 
 

@@ -76,6 +76,9 @@ class SwinTransformerAPS(SwinTransformer):
 
     def __init__(self, *args: Any, strict_img_size: bool = False, **kwargs: Any) -> None:
         options = pop_options(PhaseOptions, kwargs)
+        for name in ("blur", "padding_mode"):  # timm's Swin would swallow them
+            if name in kwargs:
+                raise TypeError(f"Unknown argument {name}={kwargs[name]!r}. Only ResNets take it.")
         SwinTransformer.__init__(self, *args, strict_img_size=strict_img_size, **kwargs)
         self.patch_embed.dynamic_img_pad = not strict_img_size
         adapt_patches(self.patch_embed, options, 2 ** (len(self.layers) - 1))

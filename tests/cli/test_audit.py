@@ -83,7 +83,7 @@ def test_a_pretrained_name_on_real_class_folders(real_data):
         ("resnet81", "Did you mean resnet18?"),
         ("resnet18.nonsense", "Invalid pretrained tag"),
         ("gone.pth", "no checkpoint file"),
-        ("bare.safetensors", "name its config first"),
+        ("bare.safetensors", "audit CONFIG bare.safetensors"),
         ("resnet20_cifar --images empty", "holds no image"),
         ("resnet20_cifar --json empty", "Cannot write to"),
         ("resnet20_cifar --corruptions empty", "no ImageNet-C folder"),

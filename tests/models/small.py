@@ -24,6 +24,7 @@ HOSTS = {
     "bottleneck": ("resnet50", RESNET),
     "swin_aps": ("swin_tiny_patch4_window7_224", SWIN),
     "swin_arm_aps": ("swin_tiny_patch4_window7_224", SWIN),
+    "deit_aps": ("deit_small_patch16_224", DEIT),
 }
 ARM_FAMILIES = ["swin", "deit", "distilled"]
 

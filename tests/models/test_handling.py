@@ -107,6 +107,15 @@ def test_a_wrapped_checkpoint_loads_by_every_route(family, wrapping, tmp_path):
         torch.testing.assert_close(model.state_dict(), source.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("family", ["swin", "deit", "basic", "swin_aps", "deit_aps"])
+def test_wrapped_stock_weights_load_as_bare_ones_do(family, wrapping):
+    state, bare, wrapped = host(family).state_dict(), ours(family), ours(family)
+    bare.load_state_dict(state)
+    wrapped.load_state_dict(WRAPPINGS[wrapping](state))
+    torch.testing.assert_close(wrapped.state_dict(), bare.state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("other", "difference"),
     [
