@@ -1,5 +1,6 @@
 PYTHON ?= python3
 NOX := .nox/runner/bin/nox
+STEP := -R
 
 .PHONY: quickstart gpu test test-timm test-openmmlab
 
@@ -13,15 +14,15 @@ ifdef ARGS
 	$(NOX) $(ARGS)
 else
 	$(NOX) -s lint
-	$(NOX) --install-only -s tests classic current
+	$(MAKE) -j2 test-timm test-openmmlab STEP=--install-only
 	OMP_NUM_THREADS=1 $(MAKE) -j2 test-timm test-openmmlab
 endif
 
 test-timm:
-	$(NOX) -R -s tests
+	$(NOX) $(STEP) -s tests
 
 test-openmmlab:
-	$(NOX) -R -s classic current
+	$(NOX) $(STEP) -s classic current
 
 # On a machine with an NVIDIA GPU. PYTHON must have a CUDA build of torch.
 gpu:
@@ -40,4 +41,4 @@ gpu:
 
 $(NOX):
 	$(PYTHON) -m venv .nox/runner
-	.nox/runner/bin/python -m pip install "nox[rattler]"
+	.nox/runner/bin/python -m pip install "nox[rattler]" filelock

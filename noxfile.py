@@ -4,6 +4,7 @@ import tarfile
 from pathlib import Path
 
 import nox
+from filelock import FileLock
 
 nox.options.reuse_venv = "yes"
 nox.options.stop_on_first_error = True
@@ -26,15 +27,8 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Types and tests, on the newest releases. With arguments, pytest alone."""
-    session.install(
-        "-e",
-        ".[train,audit,export]",
-        *TEST_TOOLS,
-        "tensorboard",
-        "build",
-        "mypy",
-        "numba",
-    )
+    tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
+    _install(session, *tools, extras=("train", "audit", "export"))
     session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
     if session.posargs:
         session.run("pytest", *session.posargs)
@@ -50,8 +44,8 @@ def classic(session: nox.Session) -> None:
     hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "ftfy", "regex"]
     limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
     tools = [*TEST_TOOLS, "tensorboard", "scikit-learn", "scikit-image"]
-    session.install("-e", ".", "timm==1.0.8", *hosts, *limits, *tools)
-    _test_stack(session, "-m", "not slow")
+    _install(session, "timm==1.0.8", *hosts, *limits, *tools)
+    _test_stack(session, "-m", "not slow and not exhaustive")
 
 
 @nox.session(python="3.11", venv_backend="rattler")
@@ -62,12 +56,21 @@ def current(session: nox.Session) -> None:
     remove = ["python", "-m", "pip", "uninstall", "--yes"]
     session.run_install(*remove, "mmengine-lite", "onedl-mmengine", silent=True)
     hosts = ["onedl-mmengine", "onedl-mmdetection", "onedl-mmsegmentation"]
-    session.install("-e", ".", *hosts, *TEST_TOOLS, "pytest-timeout")
+    _install(session, *hosts, *TEST_TOOLS, "pytest-timeout")
     session.run_install(*remove, "opencv-python", "opencv-python-headless", silent=True)
     session.install("--no-deps", "opencv-python-headless")
     _test_stack(session, "tests/openmmlab")
     if not session.posargs:
         _run_timms_model_tests(session)
+
+
+def _install(session: nox.Session, *packages: str, extras: tuple[str, ...] = ()) -> None:
+    """Sessions install side by side, but only one at a time may build in the checkout."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
+    session.install(*project["dependencies"], *optional, *packages)
+    with FileLock(session.cache_dir / "build.lock"):
+        session.install("--no-deps", "-e", ".")
 
 
 def _test_stack(session: nox.Session, *selection: str) -> None:

@@ -78,6 +78,7 @@ def test_every_module_has_a_row():
     assert parts - {"py", "version"} == ROW_OF.keys()
 
 
+@pytest.mark.slow
 def test_timm_alone_fails_as_documented():
     script = "import timm; timm.create_model('swin_t_arm')"
     symptom = "Unknown model (swin_t_arm)"

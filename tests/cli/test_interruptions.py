@@ -23,6 +23,7 @@ COMMANDS = {
 FAULTS = {1: OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 130: KeyboardInterrupt()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", FAULTS)
 @pytest.mark.parametrize("target", COMMANDS)
 def test_the_earlier_file_stays(target, status, tmp_path, monkeypatch, capsys):

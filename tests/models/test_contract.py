@@ -139,7 +139,7 @@ def test_arm_decays_with_its_block_and_its_modulation_does_not_decay(family):
     assert model.no_weight_decay() == host(family).no_weight_decay() | modulation
 
 
-@pytest.mark.parametrize("family", HOSTS)
+@pytest.mark.parametrize("family", [name for name in HOSTS if name != "deit_aps"])  # no table
 def test_a_seed_gives_the_hosts_weights_and_leaves_its_random_stream(family):
     stock = host(family).state_dict(), torch.rand(1)
     torch.manual_seed(0)

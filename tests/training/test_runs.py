@@ -86,9 +86,9 @@ def test_timm_loads_the_bare_weights_and_agrees_with_the_test_command(finished, 
     ("file", "epoch", "resumes_at"),
     [
         ("epoch_2.pth", 2, 1),
-        ("last_checkpoint", 2, 2),
-        ("best.safetensors", 1, 1),
-        ("epoch_1.pth", 1, None),
+        pytest.param("last_checkpoint", 2, 2, marks=pytest.mark.slow),
+        pytest.param("best.safetensors", 1, 1, marks=pytest.mark.exhaustive),
+        pytest.param("epoch_1.pth", 1, None, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_run_killed_in_a_save_ends_as_if_it_had_not_been(
@@ -190,6 +190,7 @@ def test_slurm_scripts_hand_their_arguments_to_srun(script, arguments, expected,
     assert "--ntasks 16 --ntasks-per-node 8 --gres gpu:8" in " ".join(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backbone",
     [
