@@ -53,7 +53,8 @@ def _delta(entries: Entries) -> Figure:
 
 def _bank(bank: np.ndarray, maps: np.ndarray) -> Figure:
     figure = Figure((10, 5), layout="constrained")
-    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, 1, height_ratios=(1, 2.4)))
+    rows = figure.add_gridspec(2, 1, height_ratios=(1, 2.4))
+    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
     for panel, kernel in zip(top.subplots(1, len(bank)), bank, strict=True):
         shown = panel.imshow(kernel, "RdBu_r", vmin=-1, vmax=1)
         panel.set(title="Gaussian" if kernel.sum() > 0.5 else "DoG", xticks=[], yticks=[])
