@@ -1,5 +1,6 @@
 """Starts a training or test run as OpenMMLab's tools do, on GPUs or on CPUs."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterator
@@ -121,9 +122,13 @@ def _runner(config: Config, launcher: str) -> Iterator[Runner]:
     config.launcher = launcher
     if launcher != "none" and get_device() == "cpu":
         _start_cpu_ranks(config, launcher)
-    yield Runner.from_cfg(config)
+    runner = Runner.from_cfg(config)
+    yield runner
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.barrier()
+        # The wrapper would keep the group's threads alive, and they can abort Python's exit.
+        runner.model = unwrap_model(runner.model)
+        gc.collect()
         torch.distributed.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """Hooks that tests put into a run."""
 
+import atexit
 import os
 import signal
 import sys
@@ -14,6 +15,11 @@ from mmengine.registry import HOOKS
 class DumpEachRank(Hook):
     def after_train(self, runner):
         torch.save(runner.model.module.state_dict(), Path(runner.work_dir, f"rank{runner.rank}.pt"))
+        atexit.register(write_thread_names, Path(runner.work_dir, f"threads{runner.rank}.txt"))
+
+
+def write_thread_names(file):
+    file.write_text("".join(name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
 
 
 @HOOKS.register_module()

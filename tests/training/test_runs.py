@@ -145,6 +145,8 @@ def test_two_ranks_agree_and_count_each_image_once(config, options, folders, tmp
     dump = [PROBES, "default_hooks.dump.type=DumpEachRank"]
     output = run(ROOT / "tools/dist_train.sh", config, 2, *place, *dump, PORT=free_port())
     assert "images: 9 " in output
+    # A thread of the group that outlives the run can abort Python's exit.
+    assert "gloo" not in (tmp_path / "threads1.txt").read_text()
     ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)]
     torch.testing.assert_close(*ranks, rtol=0, atol=0)
     earlier = read_weights(tmp_path / "epoch_1.pth")
