@@ -10,7 +10,7 @@ from timm.data import Mixup
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import Tensor
 
-from arm_plugin.errors import UsageError, check_integer
+from arm_plugin.errors import CheckpointError, UsageError, check_integer
 from arm_plugin.metrics.classification import in_top_k, same_class
 from arm_plugin.models.creation import create_model
 from arm_plugin.ops.gather import roll
@@ -54,6 +54,14 @@ class TimmClassifier(BaseModel):
             self.backbone = create_model(backbone)
         except TypeError as error:
             raise UsageError(f"model.backbone: {error}") from error
+        except OSError as error:
+            if not backbone.get("pretrained"):
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"Cannot load the stock weights of {backbone['model_name']} ({cause}). To start "
+                "from a file, set model.backbone.pretrained_cfg_overlay.file to its path."
+            ) from error
         self.backbone.to(memory_format=torch.channels_last)
         if grad_checkpointing:
             self.backbone.set_grad_checkpointing()

@@ -41,6 +41,11 @@ def test_its_settings_repeat_a_report():
     assert {**again, "seconds": None} == {**first, "seconds": None}
 
 
+def test_an_exported_file_is_sent_back_to_its_model(capsys):
+    assert main(["audit", "model.onnx"]) == 1
+    assert "Name the one that it came from" in capsys.readouterr().err
+
+
 def test_fail_below(capsys, monkeypatch):
     command = ["audit", "resnet20_cifar_aps", "--no-ood", "--fail-below"]
     assert main([*command, "circular=1"]) == 0

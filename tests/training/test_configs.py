@@ -20,6 +20,7 @@ CLASSIFIERS = [name for name in config_names() if not name.startswith(("coco/", 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_every_config_builds_its_model_and_optimiser(name):
     config = Config.fromfile(str(find_config(name)))
+    config.model.backbone.pretrained = False
     with torch.device("meta"):
         model = MODELS.build(config.model)
         side = config.test_dataloader.dataset.transform.input_size

@@ -110,6 +110,20 @@ def test_a_run_killed_in_a_save_ends_as_if_it_had_not_been(
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
+def test_the_fine_tuning_recipe_starts_from_a_file_with_other_classes(folders, tmp_path):
+    stock = timm.create_model("swin_tiny_patch4_window7_224", **SWIN).state_dict()
+    torch.save(stock, tmp_path / "stock.pth")
+    command = ["train", "imagenet/swin-t-arm-finetune", "--data-root", folders]
+    command += ["--work-dir", tmp_path / "run", "--cfg-options", *SMALL_SWIN]
+    file = "model.backbone.pretrained_cfg_overlay.file"
+    offline = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert f"set {file} to its path" in arm_plugin(*command, status=1, **offline)
+    arm_plugin(*command, f"{file}={tmp_path / 'stock.pth'}", **offline)
+    tuned, key = read_weights(tmp_path / "run/last.safetensors"), "patch_embed.proj.weight"
+    torch.testing.assert_close(tuned[key], stock[key], atol=1e-3, rtol=0)
+    assert len(tuned["head.fc.bias"]) == 3 and tuned["layers.0.blocks.0.arm.gate"].any()
+
+
 def test_fine_tuning_from_stock_weights_in_mixed_precision_past_a_corrupt_image(folders, tmp_path):
     stock = timm.create_model("swin_tiny_patch4_window7_224", num_classes=3, **SWIN)
     torch.save(stock.state_dict(), tmp_path / "stock.pth")

@@ -1,0 +1,13 @@
+# From stock weights to class folders of one's own. The cosine stretches to train_cfg.max_epochs.
+_base_ = "swin-t-arm_8xb128-300e_in1k.py"
+
+model = dict(backbone=dict(pretrained=True), mixup=None)
+optim_wrapper = dict(optimizer=dict(lr=1e-4))
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.1, by_epoch=False, end=50),
+    dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False),
+]
+train_dataloader = dict(batch_size=32, num_workers=2)
+val_dataloader = test_dataloader = dict(batch_size=32, num_workers=2)
+train_cfg = dict(max_epochs=30)
+auto_scale_lr = dict(base_batch_size=32)
