@@ -28,7 +28,7 @@ def load_classifier(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
     """A timm name or a checkpoint from `arm-plugin train`, with what is known about it."""
     if name.endswith(".onnx"):
         raise UsageError(
-            f"{name} is an exported model. Name the one that it came from, with --lock if it had it."
+            f"{name} is an export. Name the model that it came from, with --lock if it had it."
         )
     if not name.endswith(CHECKPOINT_SUFFIXES):
         return _from_timm_name(name, pretrained)

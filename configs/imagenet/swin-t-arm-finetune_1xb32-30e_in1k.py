@@ -4,7 +4,7 @@ _base_ = "swin-t-arm_8xb128-300e_in1k.py"
 model = dict(backbone=dict(pretrained=True), mixup=None)
 optim_wrapper = dict(optimizer=dict(lr=1e-4))
 param_scheduler = [
-    dict(type="LinearLR", start_factor=0.1, by_epoch=False, end=50),
+    dict(type="LinearLR", start_factor=0.1, by_epoch=False, end=20),
     dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False),
 ]
 train_dataloader = dict(batch_size=32, num_workers=2)

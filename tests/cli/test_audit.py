@@ -43,7 +43,7 @@ def test_its_settings_repeat_a_report():
 
 def test_an_exported_file_is_sent_back_to_its_model(capsys):
     assert main(["audit", "model.onnx"]) == 1
-    assert "Name the one that it came from" in capsys.readouterr().err
+    assert "Name the model that it came from" in capsys.readouterr().err
 
 
 def test_fail_below(capsys, monkeypatch):
