@@ -16,6 +16,12 @@ Entries = dict[str, list[dict[str, Any]]]  # by title, one for each seed
 
 _SHIFTS = {"Circular": "circular", "Crop": "crop", "Sub-pixel": "subpixel"}
 _USUAL = {"Accuracy": "accuracy", **_SHIFTS}
+_REAL = {
+    f"{title}{suffix}": f"{prefix}{key}"
+    for prefix, suffix in (("", ""), ("locked.", ", locked"))
+    for title, key in _USUAL.items()
+    if key != "circular"
+}
 _VIEWS = {
     "aps": {
         "aps": _USUAL,
@@ -27,6 +33,8 @@ _VIEWS = {
         "aps locked": {title: f"locked.{key}" for title, key in _USUAL.items()},
     },
     "swin": {"swin": _USUAL | {"Corruption error": "corruption_error"}},
+    "trials": {"trials": _REAL},
+    "shifts": {"shifts": _REAL},
 }
 
 

@@ -42,7 +42,13 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
     return [Run(f"swin-{name}", title, config, options, seed) for seed in range(seeds)]
 
 
-_APS = "resnet20_cifar_aps"
+def _trial(name: str, title: str, weight: float, **arguments: Any) -> Run:
+    options = ("train_cfg.max_epochs=3", f"model.real_shifts.consistency={weight}")
+    options += _backbone(**{"model_name": "resnet20_cifar", **arguments})
+    return Run(f"trial-{name}", f"{title}, weight {weight}", _STEADY, options)
+
+
+_APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady"
 _TABLES = [
     Table(
         "aps",
@@ -66,6 +72,35 @@ _TABLES = [
             *_swin("both", "APS and the bank", "-arm-aps"),
         ],
         ("corruptions",),
+    ),
+    Table(
+        "trials",
+        [
+            _trial("plain-8", "No blur", 8, blur=1),
+            _trial("blur-2", "LPF-5", 2, blur=5),
+            _trial("blur-8", "LPF-5", 8, blur=5),
+            _trial("aps-8", "APS-5", 8, blur=5, model_name=_APS),
+        ],
+        ("lock",),
+        "val",
+    ),
+    Table(
+        "shifts",
+        [
+            _resnet("zeros", "Baseline", padding_mode="zeros"),
+            Run(
+                "resnet20-augmented",
+                "Shift augmentation, 30 epochs",
+                _STEADY,
+                (
+                    "model.real_shifts.consistency=0",
+                    "train_cfg.max_epochs=30",
+                    *_backbone(model_name="resnet20_cifar", blur=1),
+                ),
+            ),
+            Run("resnet20-steady", "`resnet20-steady`", _STEADY),
+        ],
+        ("lock",),
     ),
 ]
 TABLES = {table.name: table for table in _TABLES}

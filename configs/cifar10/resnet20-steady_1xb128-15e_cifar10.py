@@ -1,0 +1,8 @@
+# Our recipe against real shifts. docs/results.md says how it was chosen.
+_base_ = "resnet20-short_1xb128-15e_cifar10.py"
+
+model = dict(
+    backbone=dict(blur=5, padding_mode="zeros"),
+    # The fill is black after normalisation, as in CIFAR's usual padded crops.
+    real_shifts=dict(limit=3, consistency=8, fill=(-1.989, -1.980, -1.707)),
+)
