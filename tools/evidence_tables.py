@@ -43,8 +43,11 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
 
 
 def _trial(name: str, title: str, weight: float, **arguments: Any) -> Run:
-    options = ("train_cfg.max_epochs=3", f"model.real_shifts.consistency={weight}")
-    options += _backbone(**{"model_name": "resnet20_cifar", **arguments})
+    options = (
+        "train_cfg.max_epochs=3",
+        f"model.real_shifts.consistency={weight}",
+        *_backbone(**{"model_name": "resnet20_cifar", **arguments}),
+    )
     return Run(f"trial-{name}", f"{title}, weight {weight}", _STEADY, options)
 
 
