@@ -1,4 +1,4 @@
-# Our recipe against real shifts. docs/results.md says how it was chosen.
+# Blur and a consistency loss, against real shifts. Neither the blur nor the weight is tuned.
 _base_ = "resnet20-short_1xb128-15e_cifar10.py"
 
 model = dict(
