@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 from arm_plugin.data.cifar import CLASSES
 from arm_plugin.errors import UsageError
+from arm_plugin.models.weights import read_weights
 from tests.training.commands import ROOT
 
 pytestmark = pytest.mark.slow
@@ -83,3 +85,20 @@ def test_a_table_is_trained_and_audited_once(tool, args, tmp_path, monkeypatch):
         tool().complete(table("model.backbone.blur=3"), args)
     monkeypatch.setattr(tool(), "train", None)
     tool().complete(table(), args)  # it would fail if it trained again
+
+
+def test_a_fine_tuning_run_trains_its_start_and_begins_from_its_weights(tool, args):
+    Run = tool("_tables").Run
+    small = ("train_cfg.max_epochs=1", "train_dataloader.batch_size=6")
+    small += ("model.backbone.layers=(1,1,1)",)
+    start = Run("start", "Start", "cifar10/resnet20-short", small)
+    frozen = (*small, "optim_wrapper.optimizer.lr=0")
+    run = Run("tuned", "Tuned", "cifar10/resnet20-steady-finetune", frozen, seed=1, start=start)
+    tool().train(run, args.work_dir / run.key, args)
+    before, after = (read_weights(args.work_dir / r.key / "last.safetensors") for r in (start, run))
+    assert before.keys() == after.keys()
+    assert all(after[key].equal(before[key]) for key in before if key.endswith("weight"))
+
+    longer = replace(start, options=(*small, "train_cfg.max_epochs=2"))
+    with pytest.raises(UsageError, match="tuned-1 holds a run with other settings"):
+        tool().train(replace(run, start=longer), args.work_dir / run.key, args)

@@ -11,13 +11,15 @@ class Run:
     config: str
     options: tuple[str, ...] = ()
     seed: int = 0
+    start: "Run | None" = None  # the run whose last weights it fine-tunes
 
     @property
     def key(self) -> str:
         return f"{self.name}-{self.seed}"
 
     def recipe(self) -> dict[str, Any]:
-        return dict(config=self.config, options=list(self.options), seed=self.seed)
+        own = dict(config=self.config, options=list(self.options), seed=self.seed)
+        return own | ({"start": self.start.recipe()} if self.start else {})
 
 
 @dataclass(frozen=True)
@@ -42,21 +44,26 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
     return [Run(f"swin-{name}", title, config, options, seed) for seed in range(seeds)]
 
 
-def _trial(name: str, title: str, weight: float, **arguments: Any) -> Run:
+def _tuned(name: str, title: str, epochs: int, weight: float, **arguments: Any) -> Run:
     options = (
-        "train_cfg.max_epochs=3",
+        f"train_cfg.max_epochs={epochs}",
         f"model.real_shifts.consistency={weight}",
         *_backbone(**{"model_name": "resnet20_cifar", **arguments}),
     )
-    return Run(f"trial-{name}", f"{title}, weight {weight}", _STEADY, options)
+    return Run(name, title, _STEADY, options, start=_BASELINE)
 
 
-_APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady"
+def _trial(name: str, title: str, weight: float, **arguments: Any) -> Run:
+    return _tuned(f"trial-{name}-{weight}", f"{title}, weight {weight}", 1, weight, **arguments)
+
+
+_APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady-finetune"
+_BASELINE = _resnet("baseline", "Baseline")
 _TABLES = [
     Table(
         "aps",
         [
-            _resnet("baseline", "Baseline"),
+            _BASELINE,
             _resnet("lpf3", "LPF-3", blur=3),
             _resnet("aps", "APS", model_name=_APS),
             _resnet("aps-input", "APS, on the input", model_name=_APS, aps_select="input"),
@@ -79,10 +86,12 @@ _TABLES = [
     Table(
         "trials",
         [
-            _trial("plain-8", "No blur", 8, blur=1),
-            _trial("blur-2", "LPF-5", 2, blur=5),
-            _trial("blur-8", "LPF-5", 8, blur=5),
-            _trial("aps-8", "APS-5", 8, blur=5, model_name=_APS),
+            _BASELINE,
+            _trial("plain", "No blur", 8, blur=1),
+            _trial("blur", "LPF-5", 2, blur=5),
+            _trial("blur", "LPF-5", 8, blur=5),
+            _trial("blur", "LPF-5", 24, blur=5),
+            _trial("aps", "APS-5", 8, blur=5, model_name=_APS),
         ],
         ("lock",),
         "val",
@@ -90,18 +99,9 @@ _TABLES = [
     Table(
         "shifts",
         [
-            _resnet("zeros", "Baseline", padding_mode="zeros"),
-            Run(
-                "resnet20-augmented",
-                "Shift augmentation, 30 epochs",
-                _STEADY,
-                (
-                    "model.real_shifts.consistency=0",
-                    "train_cfg.max_epochs=30",
-                    *_backbone(model_name="resnet20_cifar", blur=1),
-                ),
-            ),
-            Run("resnet20-steady", "`resnet20-steady`", _STEADY),
+            _BASELINE,
+            _tuned("resnet20-augmented", "Shift augmentation, 13 epochs", 13, 0, blur=1),
+            Run("resnet20-tuned", "`resnet20-steady-finetune`", _STEADY, start=_BASELINE),
         ],
         ("lock",),
     ),
