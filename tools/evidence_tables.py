@@ -44,19 +44,22 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
     return [Run(f"swin-{name}", title, config, options, seed) for seed in range(seeds)]
 
 
-def _tuned(name: str, title: str, epochs: int, weight: float, **arguments: Any) -> Run:
+def _tuned(name: str, title: str, epochs: int, weight: float, views: str, **arguments: Any) -> Run:
     options = (
         f"train_cfg.max_epochs={epochs}",
         f"model.real_shifts.consistency={weight}",
         *_backbone(**{"model_name": "resnet20_cifar", **arguments}),
+        *[f"model.real_shifts.resampling={views}"] * bool(views),
     )
     return Run(name, title, _STEADY, options, start=_BASELINE)
 
 
-def _trial(name: str, title: str, weight: float, **arguments: Any) -> Run:
-    return _tuned(f"trial-{name}-{weight}", f"{title}, weight {weight}", 1, weight, **arguments)
+def _trial(name: str, title: str, weight: float, views: str = "", **arguments: Any) -> Run:
+    title = f"{title}, weight {weight}"
+    return _tuned(f"trial-{name}-{weight}", title, 1, weight, views, **arguments)
 
 
+_MIXED = "nearest,bilinear"
 _APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady-finetune"
 _BASELINE = _resnet("baseline", "Baseline")
 _TABLES = [
@@ -88,10 +91,9 @@ _TABLES = [
         [
             _BASELINE,
             _trial("plain", "No blur", 8, blur=1),
-            _trial("blur", "LPF-5", 2, blur=5),
             _trial("blur", "LPF-5", 8, blur=5),
-            _trial("blur", "LPF-5", 24, blur=5),
             _trial("aps", "APS-5", 8, blur=5, model_name=_APS),
+            _trial("mixed", "LPF-5, sharp and soft views", 8, _MIXED, blur=5),
         ],
         ("lock",),
         "val",
@@ -100,7 +102,7 @@ _TABLES = [
         "shifts",
         [
             _BASELINE,
-            _tuned("resnet20-augmented", "Shift augmentation, 13 epochs", 13, 0, blur=1),
+            _tuned("resnet20-augmented", "Shift augmentation, 13 epochs", 13, 0, _MIXED, blur=1),
             Run("resnet20-tuned", "`resnet20-steady-finetune`", _STEADY, start=_BASELINE),
         ],
         ("lock",),

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arm_plugin.errors import UsageError
+from arm_plugin.errors import UsageError, check_choice
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,14 @@ class ShiftTraining:
         consistency: The weight of the disagreement between two views. With 0 there is one view.
         fill: What moves into the frame, for each channel and as the model sees it. By default,
             the picture's edge is repeated.
+        resampling: "bicubic", "bilinear" or "nearest", which moves by whole pixels. Of a pair, the
+            first view takes one and the second the other; with one view, half the batch does.
     """
 
     limit: float
     consistency: float = 0.0
     fill: Sequence[float] | None = None
+    resampling: str | Sequence[str] = "bicubic"
 
     def __post_init__(self) -> None:
         for name in ("limit", "consistency"):
@@ -34,6 +38,14 @@ class ShiftTraining:
                 raise UsageError(f"real_shifts.{name}={value!r} must be a number of at least 0.")
         if self.fill is not None and not isinstance(self.fill, list | tuple):
             raise UsageError(f"real_shifts.fill={self.fill!r} must list a value for each channel.")
+        if len(self._modes) not in (1, 2):
+            raise UsageError(f"real_shifts.resampling={self.resampling!r} must name one or two.")
+        for mode in self._modes:
+            check_choice("real_shifts.resampling", mode, ("bicubic", "bilinear", "nearest"))
+
+    @property
+    def _modes(self) -> Sequence[Any]:
+        return self.resampling if isinstance(self.resampling, list | tuple) else [self.resampling]
 
     @property
     def view_count(self) -> int:
@@ -43,10 +55,14 @@ class ShiftTraining:
         """(view_count · B, C, H, W): the first view of each image, then the second."""
         images = images.repeat(self.view_count, 1, 1, 1)
         shifts = (2 * torch.rand(len(images), 2, device=images.device) - 1) * self.limit
-        return move(images, shifts, self.fill)
+        count = len(self._modes)
+        parts = zip(images.chunk(count), shifts.chunk(count), self._modes, strict=False)
+        return torch.cat([move(part, by, self.fill, mode) for part, by, mode in parts])
 
 
-def move(images: Tensor, shifts: Tensor, fill: Sequence[float] | None) -> Tensor:
+def move(
+    images: Tensor, shifts: Tensor, fill: Sequence[float] | None, mode: str = "bicubic"
+) -> Tensor:
     """Resample each picture, moved down and right by its (B, 2) `shifts`."""
     # grid_sample's coordinates, in which the picture spans -1 to 1.
     rows, columns = (
@@ -54,7 +70,7 @@ def move(images: Tensor, shifts: Tensor, fill: Sequence[float] | None) -> Tensor
         for axis, side in enumerate(images.shape[2:])
     )
     grid = torch.stack(torch.broadcast_tensors(columns[:, None], rows[:, :, None]), -1)
-    moved = F.grid_sample(images.float(), grid, "bicubic", "border", align_corners=False)
+    moved = F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
     if fill is None:
         return moved
     if len(fill) != images.shape[1]:

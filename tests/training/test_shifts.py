@@ -9,7 +9,7 @@ from arm_plugin.data.cifar import CLASSES
 from arm_plugin.errors import UsageError
 from arm_plugin.training.config import load_config
 from arm_plugin.training.datasets import Cifar10Images
-from arm_plugin.training.shifts import disagreement, move
+from arm_plugin.training.shifts import ShiftTraining, disagreement, move
 
 
 def classifier(*options):
@@ -27,6 +27,24 @@ def test_a_move_is_scipys():
         expected = ndimage.shift(image, (0, *shift), mode="nearest")
         assert abs(view - expected).max() < 0.05 * abs(smooth).max()
     assert abs(found[2] - smooth[2]).max() > 0.1 * abs(smooth).max()
+
+
+@pytest.mark.parametrize(("mode", "order"), [("nearest", 0), ("bilinear", 1)])
+def test_the_other_resamplings_are_scipys(mode, order):
+    image = np.random.default_rng(0).normal(size=(1, 2, 9, 12))
+    found = move(torch.tensor(image), torch.tensor([[-2.7, 1.4]]), None, mode)
+    expected = ndimage.shift(image, (0, 0, -2.7, 1.4), order=order, mode="nearest")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("consistency", "batch", "sharp"),
+    [(1, 3, [True] * 3 + [False] * 3), (0, 3, [True, True, False]), (0, 1, [True])],
+)
+def test_a_pair_of_resamplings_divides_the_views(consistency, batch, sharp):
+    x = torch.randn(batch, 1, 8, 8)
+    views = ShiftTraining(2, consistency, resampling=("nearest", "bilinear")).views(x)
+    assert [torch.isin(view, x).all().item() for view in views] == sharp
 
 
 def test_the_fill_takes_each_pixel_whose_centre_leaves_the_picture():
@@ -72,6 +90,8 @@ def test_without_a_weight_there_is_one_view_and_evaluation_is_never_moved():
         ("limit=1 consistency=much", "consistency='much'"),
         ("consistency=1", "limit"),
         ("limit=1 wieght=1", "wieght"),
+        ("limit=1 resampling=lanczos", "resampling.*lanczos"),
+        ("limit=1 resampling=nearest,bilinear,bicubic", "one or two"),
         ("limit=1 fill=0", "each channel"),
         ("limit=1 fill=0,0", "2 values for 3 channels"),
     ],
