@@ -102,7 +102,7 @@ _TABLES = [
         "shifts",
         [
             _BASELINE,
-            _tuned("resnet20-augmented", "Shift augmentation, 13 epochs", 13, 0, _MIXED, blur=1),
+            _tuned("resnet20-augmented", "Shift augmentation, 12 epochs", 12, 0, "bicubic", blur=1),
             Run("resnet20-tuned", "`resnet20-steady-finetune`", _STEADY, start=_BASELINE),
         ],
         ("lock",),
