@@ -36,8 +36,9 @@ def train(run: Run, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
             *(f"{split}_dataloader.num_workers=0" for split in ("train", "val")),
         ]
         if run.start:
-            train(run.start, args.work_dir / run.start.key, args)
-            options.append(f"load_from={args.work_dir / run.start.key / 'last.safetensors'}")
+            start = args.work_dir / run.start.key
+            train(run.start, start, args)
+            options.append(f"load_from={start / 'last.safetensors'}")
         command = [sys.executable, "-m", "arm_plugin", "train", run.config, "--resume"]
         command += ["--work-dir", str(folder), "--data-root", args.data_root]
         command += ["--amp"] * args.amp

@@ -45,21 +45,21 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
 
 
 def _tuned(name: str, title: str, epochs: int, weight: float, views: str, **arguments: Any) -> Run:
-    options = (
+    options = [
         f"train_cfg.max_epochs={epochs}",
         f"model.real_shifts.consistency={weight}",
         *_backbone(**{"model_name": "resnet20_cifar", **arguments}),
-        *[f"model.real_shifts.resampling={views}"] * bool(views),
-    )
-    return Run(name, title, _STEADY, options, start=_BASELINE)
+    ]
+    if views:
+        options.append(f"model.real_shifts.resampling={views}")
+    return Run(name, title, _STEADY, tuple(options), start=_BASELINE)
 
 
-def _trial(name: str, title: str, weight: float, views: str = "", **arguments: Any) -> Run:
+def _trial(name: str, title: str, weight: float = 8, views: str = "", **arguments: Any) -> Run:
     title = f"{title}, weight {weight}"
     return _tuned(f"trial-{name}-{weight}", title, 1, weight, views, **arguments)
 
 
-_MIXED = "nearest,bilinear"
 _APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady-finetune"
 _BASELINE = _resnet("baseline", "Baseline")
 _TABLES = [
@@ -90,10 +90,10 @@ _TABLES = [
         "trials",
         [
             _BASELINE,
-            _trial("plain", "No blur", 8, blur=1),
-            _trial("blur", "LPF-5", 8, blur=5),
-            _trial("aps", "APS-5", 8, blur=5, model_name=_APS),
-            _trial("mixed", "LPF-5, sharp and soft views", 8, _MIXED, blur=5),
+            _trial("plain", "No blur", blur=1),
+            _trial("blur", "LPF-5", blur=5),
+            _trial("aps", "APS-5", blur=5, model_name=_APS),
+            _trial("mixed", "LPF-5, sharp and soft views", views="nearest,bilinear", blur=5),
         ],
         ("lock",),
         "val",
