@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage, special, stats
 
-SCIPY_MODES = {"replicate": "nearest", "circular": "wrap", "zeros": "constant"}
+SCIPY_MODES = {"replicate": "nearest", "reflect": "mirror", "circular": "wrap", "zeros": "constant"}
 NORMS = {"l1": (1, 1), "l2": (2, 1), "linf": (np.inf, 1), "min_l1": (1, -1), "min_l2": (2, -1)}
 
 

@@ -1,19 +1,26 @@
 """Adaptive polyphase sampling and blur. Maps are (B, C, H, W); a phase is (B, 2) or None for 0."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Optional
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Optional
 
 import torch
 import torch.fx
 from torch import Tensor, nn
 
 from arm_plugin.errors import check_choice, check_integer
-from arm_plugin.ops.phase import CRITERIA, select_phase
+from arm_plugin.ops.phase import (
+    CRITERIA,
+    select_level_phase,
+    select_phase,
+    select_rounded_phase,
+)
 from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase, subsample
 
 torch.fx.wrap("conv_at_phase")
 torch.fx.wrap("max_pool_at_phase")
 torch.fx.wrap("select_phase")
+torch.fx.wrap("select_level_phase")
+torch.fx.wrap("select_rounded_phase")
 torch.fx.wrap("subsample")
 
 
@@ -23,10 +30,12 @@ class SamplingOptions:
 
     blur: int = 1
     padding_mode: str = "circular"
+    blur_border: str = field(default="zeros", kw_only=True)  # where the padding is not circular
 
     def __post_init__(self) -> None:
         check_choice("blur", self.blur, (1, 2, 3, 5))
         check_choice("padding_mode", self.padding_mode, ("circular", "zeros"))
+        check_choice("blur_border", self.blur_border, ("zeros", "reflect"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class APSOptions(SamplingOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("aps_criterion", self.aps_criterion, CRITERIA)
-        check_choice("aps_select", self.aps_select, ("input", "output"))
+        check_choice("aps_select", self.aps_select, ("input", "output", "authors"))
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,13 @@ class PhaseOptions:
         check_choice("aps_criterion", self.aps_criterion, CRITERIA)
 
 
+def select_block_phase(x: Tensor, stride: int, criterion: str, learned: bool) -> Tensor:
+    """`select_phase` for a map of a convolutional network, which a max pool may have made."""
+    if learned and criterion == "linf":
+        return select_level_phase(x, stride, criterion)
+    return select_phase(x, stride, criterion, learned)
+
+
 class Sampler(nn.Module):
     """The choice of phase, the blur and the subsampling around one strided layer.
 
@@ -59,12 +75,21 @@ class Sampler(nn.Module):
     `dense`, the layer runs at stride 1 and the sampler subsamples. Otherwise the layer keeps its
     stride and takes the phase itself. `learned` is `select_phase`'s.
 
+    The APS authors score before the blur in their CIFAR networks, for which `scores_sharp` is set,
+    and after it in their ImageNet network. Only ``aps_select="authors"`` heeds that.
+
     >>> x = torch.tensor([[[[1.0, 2.0], [9.0, 3.0]]]])
     >>> Sampler(2, APSOptions())(x)
     (tensor([[[[9.]]]]), tensor([[1, 0]]))
     """
 
-    def __init__(self, stride: int, options: SamplingOptions, learned: bool = False) -> None:
+    def __init__(
+        self,
+        stride: int,
+        options: SamplingOptions,
+        learned: bool = False,
+        scores_sharp: bool = False,
+    ) -> None:
         super().__init__()
         check_integer("stride", stride, 1)
         self.stride = stride
@@ -73,22 +98,39 @@ class Sampler(nn.Module):
         self.padding_mode = options.padding_mode
         self.criterion = options.aps_criterion if isinstance(options, APSOptions) else "none"
         self.select = options.aps_select if isinstance(options, APSOptions) else "none"
-        self.dense = self.blur > 1 or self.select == "output"
+        self.scores_sharp = scores_sharp and self.select == "authors"
+        self.blur_border = "reflect" if self.select == "authors" else options.blur_border
+        if self.padding_mode == "circular":
+            self.blur_border = "circular"
+        self.dense = self.blur > 1 or self.select in ("output", "authors")
         self.layer_stride = 1 if self.dense else stride
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        older = dict(scores_sharp=False, blur_border=state["padding_mode"])  # pickles lack these
+        super().__setstate__(older | state)
 
     def input_phase(self, x: Tensor) -> Optional[Tensor]:
         if self.select == "input":
-            return select_phase(x, self.stride, self.criterion, self.learned)
+            return select_block_phase(x, self.stride, self.criterion, self.learned)
         return None
 
     def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> tuple[Tensor, Optional[Tensor]]:
-        if self.select == "output":
-            x = subsample(x, None, 1, self.blur, self.padding_mode)
-            phase = select_phase(x, self.stride, self.criterion, self.learned)
-            x = subsample(x, phase, self.stride, 1, self.padding_mode)
-        elif self.dense:
-            x = subsample(x, phase, self.stride, self.blur, self.padding_mode)
+        if self.select == "output" or self.select == "authors":
+            if self.blur > 1 and not self.scores_sharp:
+                x = subsample(x, None, 1, self.blur, self.blur_border)
+                phase = self._blurred_phase(x)
+                return subsample(x, phase, self.stride, 1, self.padding_mode), phase
+            phase = select_block_phase(x, self.stride, self.criterion, self.learned)
+        if self.dense:
+            x = subsample(x, phase, self.stride, self.blur, self.blur_border)
         return x, phase
+
+    def _blurred_phase(self, x: Tensor) -> Tensor:
+        if not self.criterion.endswith("l2"):
+            return select_level_phase(x, self.stride, self.criterion)
+        if self.select == "authors":
+            return select_rounded_phase(x, self.stride, self.criterion)
+        return select_block_phase(x, self.stride, self.criterion, self.learned)
 
     def shortcut(self, x: Tensor, phase: Optional[Tensor], averaged: bool) -> Tensor:
         """Subsample a residual block's input on the grid of its main branch.
@@ -98,7 +140,7 @@ class Sampler(nn.Module):
         if averaged and self.blur == 1:
             border = "circular" if self.padding_mode == "circular" else "replicate"
             return subsample(x, phase, self.stride, 2, border)
-        return subsample(x, phase, self.stride, self.blur, self.padding_mode)
+        return subsample(x, phase, self.stride, self.blur, self.blur_border)
 
     def extra_repr(self) -> str:
         return (

@@ -17,11 +17,12 @@ class SamplingGrid:
         self.stride = 1
         self.offset = torch.zeros(len(images), 2, device=images.device)
 
-    def follow(self, sampler: Sampler, phase: Tensor | None) -> None:
+    def follow(self, sampler: Sampler, phase: Tensor | None, pool: int = 1) -> None:
         if phase is not None:
             self.offset = self.offset + self.stride * phase
-        if sampler.blur % 2 == 0:  # an even kernel is centred between two cells
-            self.offset = self.offset + self.stride / 2
+        for size in (sampler.blur, pool):
+            if size % 2 == 0:  # an even kernel is centred between two cells
+                self.offset = self.offset + self.stride / 2
         self.stride *= sampler.stride
 
     def register(self, x: Tensor, padding_mode: str) -> Tensor:

@@ -19,16 +19,15 @@ from arm_plugin.layers.aps import (
     Sampler,
     SamplingOptions,
     StemConv2d,
+    select_block_phase,
 )
 from arm_plugin.models import probe
 from arm_plugin.models.building import extend, only_options
 from arm_plugin.models.loading import restore_tables_on_load
 from arm_plugin.models.resnet_sampling import set_padding
 from arm_plugin.ops.gather import roll
-from arm_plugin.ops.phase import select_phase
 
 torch.fx.wrap("roll")
-torch.fx.wrap("select_phase")
 
 Model = TypeVar("Model", bound=nn.Module)
 Block = tuple[str, int, bool]  # a name, a stride, and whether it reads a learned map
@@ -150,7 +149,7 @@ def _convert(model: nn.Module, blocks: list[Block], options: APSOptions) -> None
 
 
 def _move_to_phase(block: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    phase = select_phase(inputs[0], block.aps_stride, block.aps_criterion, block.aps_learned)
+    phase = select_block_phase(inputs[0], block.aps_stride, block.aps_criterion, block.aps_learned)
     return (roll(inputs[0], -phase),)
 
 

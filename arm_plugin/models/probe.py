@@ -22,8 +22,10 @@ def stand_in(model: nn.Module) -> nn.Module:
     """A float32 copy on the CPU in which no untrained layer hides another's fault."""
     if any(value.is_meta for value in model.parameters()):
         raise UsageError("A model on the meta device cannot be checked. Give it weights first.")
+    # A SyncBN's process group cannot be copied, and the copy runs alone.
+    groups = {id(m.process_group): None for m in model.modules() if getattr(m, "process_group", 0)}
     try:
-        twin = copy.deepcopy(model)
+        twin = copy.deepcopy(model, groups)
     except (RuntimeError, TypeError) as error:  # such as a pruned weight, or an open file
         raise UsageError(f"The check needs a copy of the model, which failed: {error}") from error
     twin.cpu().float().eval().requires_grad_(False)
@@ -32,7 +34,9 @@ def stand_in(model: nn.Module) -> nn.Module:
         if value.numel() and value.min() == value.max():  # such as a branch that starts at zero
             value.add_(0.1 * torch.randn(value.shape, generator=generator))
     for module in twin.modules():
-        if isinstance(module, _BatchNorm):  # untrained statistics let the signal die out
+        if isinstance(module, nn.SyncBatchNorm):  # training mode would wait for the other ranks
+            module.running_mean = module.running_var = None
+        elif isinstance(module, _BatchNorm):  # untrained statistics let the signal die out
             module.train()
     return twin
 

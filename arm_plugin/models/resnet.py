@@ -11,7 +11,7 @@ from arm_plugin.errors import UsageError
 from arm_plugin.layers.aps import APSOptions, SamplingOptions
 from arm_plugin.models.building import build, pop_options, stock_cfgs
 from arm_plugin.models.loading import guard_loading
-from arm_plugin.models.resnet_sampling import resample_resnet
+from arm_plugin.models.resnet_sampling import follows_authors, resample_resnet
 
 
 class ResNetAPS(ResNet):
@@ -19,8 +19,7 @@ class ResNetAPS(ResNet):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("aps_select", "input")
-        options = pop_options(APSOptions, kwargs)
-        _refuse_other_downsampling(kwargs)
+        options = _take_options(APSOptions, kwargs)
         super().__init__(*args, **kwargs)
         resample_resnet(self, options)
         guard_loading(self)
@@ -35,8 +34,7 @@ class CifarResNet(ResNet):
     options_class: type[SamplingOptions] = SamplingOptions
 
     def __init__(self, *args: Any, channels: tuple[int, ...], **kwargs: Any) -> None:
-        options = pop_options(self.options_class, kwargs)
-        _refuse_other_downsampling(kwargs)
+        options = _take_options(self.options_class, kwargs)
         # timm would count the stride of the stem that we remove. Ours never exceeds 8.
         if kwargs.get("output_stride") in (8, 16):
             del kwargs["output_stride"]
@@ -61,7 +59,7 @@ class CifarResNet(ResNet):
         for feature in self.feature_info:
             feature["reduction"] = max(feature["reduction"] // 4, 1)
         self.feature_count = len(self.feature_info)
-        resample_resnet(self, options)
+        resample_resnet(self, options, scores_sharp=True)
         guard_loading(self)
 
     def forward_intermediates(
@@ -84,6 +82,14 @@ class CifarResNetAPS(CifarResNet):
     """The same, with the arguments of `APSOptions`."""
 
     options_class = APSOptions
+
+
+def _take_options(options_class: type[SamplingOptions], kwargs: dict[str, Any]) -> SamplingOptions:
+    options = pop_options(options_class, kwargs)
+    _refuse_other_downsampling(kwargs)
+    if follows_authors(options):
+        kwargs.setdefault("zero_init_last", False)
+    return options
 
 
 def _refuse_other_downsampling(kwargs: dict[str, Any]) -> None:

@@ -43,7 +43,16 @@ class SampledBottleneck(Bottleneck, _SampledBlock):
         return self.act3(self._add_shortcut(self.bn3(self.conv3(branch)), x, phase))
 
 
-def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
+def follows_authors(options: SamplingOptions) -> bool:
+    return getattr(options, "aps_select", None) == "authors"
+
+
+def stem_pool(options: SamplingOptions) -> SampledMaxPool2d:
+    size = 2 if follows_authors(options) else 3
+    return SampledMaxPool2d(size, Sampler(2, options, learned=True))
+
+
+def resample_resnet(model: ResNet, options: SamplingOptions, scores_sharp: bool = False) -> None:
     set_padding(model, options.padding_mode)
     if isinstance(model.conv1, nn.Sequential):
         _resample_stem(model.conv1, "0", "2", options)
@@ -52,12 +61,12 @@ def resample_resnet(model: ResNet, options: SamplingOptions) -> None:
     if isinstance(model.maxpool, nn.Sequential):
         _resample_stem(model.maxpool, "0", "2", options)
     elif isinstance(model.maxpool, nn.MaxPool2d):
-        model.maxpool = SampledMaxPool2d(3, Sampler(2, options, learned=True))
+        model.maxpool = stem_pool(options)
     for block in list(model.modules()):
         if isinstance(block, BasicBlock) and block.stride > 1:
-            resample_block(extend(block, SampledBasicBlock), block.conv1, options)
+            resample_block(extend(block, SampledBasicBlock), block.conv1, options, scores_sharp)
         elif isinstance(block, Bottleneck) and block.stride > 1:
-            resample_block(extend(block, SampledBottleneck), block.conv2, options)
+            resample_block(extend(block, SampledBottleneck), block.conv2, options, scores_sharp)
 
 
 def set_padding(model: nn.Module, padding_mode: str) -> None:
@@ -75,9 +84,11 @@ def set_stride(conv: Any, stride: int) -> None:
             part.stride = (stride, stride)
 
 
-def resample_block(block: Any, strided: nn.Conv2d, options: SamplingOptions) -> None:
+def resample_block(
+    block: Any, strided: nn.Conv2d, options: SamplingOptions, scores_sharp: bool = False
+) -> None:
     """Hand the stride of a residual block, in `strided` and in its shortcut, to a sampler."""
-    sampler = block.sampler = Sampler(strided.stride[0], options, learned=True)
+    sampler = block.sampler = Sampler(strided.stride[0], options, True, scores_sharp)
     set_stride(strided, sampler.layer_stride)
     block.averaged_shortcut = isinstance(block.downsample[0], nn.AvgPool2d)
     if block.averaged_shortcut:

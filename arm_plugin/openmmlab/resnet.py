@@ -6,10 +6,16 @@ from mmengine.model import BaseModule, Sequential
 from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError
-from arm_plugin.layers.aps import APSOptions, PhaseConv2d, SampledMaxPool2d, Sampler
+from arm_plugin.layers.aps import APSOptions, PhaseConv2d, Sampler
 from arm_plugin.layers.grid import SamplingGrid
 from arm_plugin.models.building import extend, pop_options
-from arm_plugin.models.resnet_sampling import resample_block, set_padding, set_stride
+from arm_plugin.models.resnet_sampling import (
+    follows_authors,
+    resample_block,
+    set_padding,
+    set_stride,
+    stem_pool,
+)
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 from arm_plugin.ops.gather import gather
 
@@ -81,6 +87,8 @@ class ResNetAPSBackbone(Backbone):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs = {"aps_select": "input", "padding_mode": "zeros", **kwargs}
         options = pop_options(APSOptions, kwargs)
+        if follows_authors(options):
+            kwargs.setdefault("zero_init_residual", False)
         super().__init__(*args, **kwargs)
         if options.padding_mode == "circular" and (self.dcn or self.conv_cfg):
             raise UsageError(
@@ -90,9 +98,9 @@ class ResNetAPSBackbone(Backbone):
             raise UsageError(f"avg_down needs strides of 1 or 2, not {self.strides}.")
         self.padding_mode = options.padding_mode
         set_padding(self, options.padding_mode)
-        self.stem_sampler = Sampler(2, options, learned=options.aps_select == "output")
+        self.stem_sampler = Sampler(2, options, learned=options.aps_select != "input")
         set_stride(self._stem_layers()[0], self.stem_sampler.layer_stride)
-        self.maxpool = SampledMaxPool2d(3, Sampler(2, options, learned=True))
+        self.maxpool = stem_pool(options)
         block_class = next(each for each in self.block_classes if issubclass(each, self.block))
         for name in self.res_layers:
             for block in extend(getattr(self, name), SampledStage):
@@ -109,7 +117,7 @@ class ResNetAPSBackbone(Backbone):
         for layer in deep_stem:
             x = layer(x)
         x, phase = self.maxpool.with_phase(x)
-        grid.follow(self.maxpool.sampler, phase)
+        grid.follow(self.maxpool.sampler, phase, self.maxpool.kernel_size)
         outputs = []
         for index, name in enumerate(self.res_layers):
             x = getattr(self, name)(x, grid)

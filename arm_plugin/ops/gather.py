@@ -20,10 +20,10 @@ def gather(
         start: First row and column; negative values pad.
         size: Rows and columns of the result, which is channels last in memory.
         step: Distance between the positions read.
-        border: What lies outside the map: "circular", "replicate" or "zeros".
+        border: What lies outside the map: "circular", "replicate", "reflect" or "zeros".
     """
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-        if uses_triton(x):
+        if uses_triton(x) and border != "reflect":
             return triton_ops("gather").gather(x, offset, start, size, step, border)
     batch, channels, height, width = x.shape
     rows = torch.arange(start[0], start[0] + step * size[0], step, device=x.device)[None]
@@ -32,6 +32,8 @@ def gather(
         rows, columns = rows + offset[:, :1], columns + offset[:, 1:]  # (B, size)
     if border == "circular":
         source_rows, source_columns = rows % height, columns % width
+    elif border == "reflect":
+        source_rows, source_columns = _reflected(rows, height), _reflected(columns, width)
     else:
         source_rows, source_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
 
@@ -43,6 +45,11 @@ def gather(
         outside = (rows != source_rows)[:, :, None] | (columns != source_columns)[:, None, :]
         out = out.masked_fill(outside[..., None], 0.0)
     return out.permute(0, 3, 1, 2)
+
+
+def _reflected(places: Tensor, side: int) -> Tensor:
+    last = side - 1
+    return last - (places % max(2 * last, 1) - last).abs()
 
 
 def pad(x: Tensor, offset: Optional[Tensor], margin: list[int], border: str) -> Tensor:

@@ -26,20 +26,79 @@ def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) 
         if uses_triton(x) and max(x.shape[2:]) <= 8192:
             return triton_ops("phase").select_phase(x, stride, criterion, learned)
     x = _reducible(x)
-    if criterion == "linf":
-        norms = _to_unit(x.abs().amax(1))
-        best = _by_phase(_to_integers(norms), stride).amax(1).amax(2)
-    else:
-        norms = _to_unit(_sum_channels(x.abs()) if criterion.endswith("l1") else _energy(x))
-        best = _by_phase(_to_integers(norms), stride).sum(1).sum(2)
+    norms = _pixel_norms(x, criterion)
     if learned and criterion.endswith("l2"):
         marks = _to_marks(norms)
     else:
         marks = _exact_marks(x) if _is_narrow(x) else _to_marks(_to_unit(_shade(x)))
-    hashes = _by_phase(_outlook(marks), stride).amax(1).amax(2)
-    rows, columns = (x.shape[2] - 1) % stride + 1, (x.shape[3] - 1) % stride + 1
-    best = -best if criterion.startswith("min_") else best
-    return _best_place(best[:, :rows, :columns], hashes[:, :rows, :columns])
+    return _best_phase(_scores(norms, stride, criterion), marks)
+
+
+def select_level_phase(x: Tensor, stride: int, criterion: str) -> Tensor:
+    """The same where the criterion alone would leave the choice to rounding, and so to the batch.
+
+    A blur gives all components of a positive map one l1 norm, and a max pool repeats the largest
+    value. Of the components that are level with the best, the l2 norm picks one.
+    """
+    resolution = 1 << (17 if x.element_size() > 2 else 7)
+    x = _reducible(x)
+    energy = _pixel_norms(x, "l2")
+    first = _competing(_scores(_pixel_norms(x, criterion), stride, criterion), energy)
+    second = _scores(energy, stride, "min_l2" if criterion.startswith("min_") else "l2")
+    best = first.flatten(1).amax(1)[:, None, None]
+    beaten = first < best - best.abs() // resolution
+    scores = _competing(second, energy).masked_fill(beaten, -(1 << 62))
+    return _best_place(scores, _competing(_phase_hashes(_to_marks(energy), stride), energy))
+
+
+def select_rounded_phase(x: Tensor, stride: int, criterion: str) -> Tensor:
+    """The same for "l2" or "min_l2", as a float32 sum that runs through the channels ranks them.
+
+    The APS authors' code sums so, and after a blur its rounding is as large as the components'
+    differences. A term is rounded to the last bit of the total so far. That bit is taken once for
+    each channel here, which leaves the order of the pixels without effect.
+    """
+    x = _reducible(x)
+    squares = x * x
+    unit = _largest(squares)[:, None] / float(1 << 24)
+    channels = (squares / unit[:, :, None, None]).sum([2, 3], dtype=torch.long)
+    so_far = (channels.cumsum(1) - channels // 2) * unit / (stride * stride)
+    exponent = so_far.clamp_min(1e-20).log2().floor()
+    finer = (exponent[:, -1:] - exponent).clamp_max(16)
+    terms = (squares * (2.0 ** (23 - exponent[:, -1:] + finer))[:, :, None, None]).round()
+    sums = _by_phase(terms.flatten(0, 1), stride).sum([1, 3], dtype=torch.long)
+    weights = (2.0 ** (16 - finer)).round().long()[:, :, None, None]
+    scores = (sums.reshape(x.shape[0], x.shape[1], stride, stride) * weights).sum(1)
+    marks = _to_marks(_pixel_norms(x, "l2"))
+    return _best_phase(-scores if criterion.startswith("min_") else scores, marks)
+
+
+def _pixel_norms(x: Tensor, criterion: str) -> Tensor:
+    if criterion == "linf":
+        return _to_unit(x.abs().amax(1))
+    return _to_unit(_sum_channels(x.abs()) if criterion.endswith("l1") else _energy(x))
+
+
+def _scores(norms: Tensor, stride: int, criterion: str) -> Tensor:
+    """(B, stride, stride), in which the largest is the best."""
+    parts = _by_phase(_to_integers(norms), stride)
+    scores = parts.amax(1).amax(2) if criterion == "linf" else parts.sum(1).sum(2)
+    return -scores if criterion.startswith("min_") else scores
+
+
+def _phase_hashes(marks: Tensor, stride: int) -> Tensor:
+    return _by_phase(_outlook(marks), stride).amax(1).amax(2)
+
+
+def _competing(scores: Tensor, pixels: Tensor) -> Tensor:
+    """The scores of those components of a (B, H, W) map that have the full length."""
+    stride = scores.shape[1]
+    return scores[:, : (pixels.shape[1] - 1) % stride + 1, : (pixels.shape[2] - 1) % stride + 1]
+
+
+def _best_phase(scores: Tensor, marks: Tensor) -> Tensor:
+    hashes = _phase_hashes(marks, scores.shape[1])
+    return _best_place(_competing(scores, marks), _competing(hashes, marks))
 
 
 def select_window(x: Tensor, window: tuple[int, int]) -> Tensor:

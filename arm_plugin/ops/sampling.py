@@ -77,7 +77,7 @@ def _padded_conv(
 def max_pool_at_phase(
     x: Tensor, phase: Optional[Tensor], size: int, stride: int, border: str
 ) -> Tensor:
-    """Max pooling with an odd `size`, whose first window is centred on `phase`."""
+    """Max pooling whose first window is centred on `phase`. An even one reaches further on."""
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
     border = "circular" if border == "circular" else "replicate"
     if not torch.jit.is_scripting():
@@ -85,7 +85,14 @@ def max_pool_at_phase(
             return _pool_by_lookup(x, phase, size, stride, border)
         if phase is not None and (size, stride, border) == (3, 2, "circular") and _halves(x):
             return _pool_by_halves(x, phase)
-    return F.max_pool2d(pad(x, phase, [size // 2, size // 2], border), size, stride)
+    return F.max_pool2d(_pad_for_pool(x, phase, size, border), size, stride)
+
+
+def _pad_for_pool(x: Tensor, phase: Optional[Tensor], size: int, border: str) -> Tensor:
+    if size % 2 == 1:
+        return pad(x, phase, [size // 2, size // 2], border)
+    start, reach = 1 - size // 2, [x.shape[2] + size - 1, x.shape[3] + size - 1]
+    return gather(x, phase, [start, start], reach, 1, border)
 
 
 def _is_recorded(x: Tensor) -> bool:
@@ -101,11 +108,10 @@ def _pool_by_lookup(
 ) -> Tensor:
     """Read the maxima from `x` itself, so that the backward pass needs no padded map."""
     batch, channels, height, width = x.shape
-    margin = [size // 2, size // 2]
-    padded = pad(x.detach(), phase, margin, border)
+    padded = _pad_for_pool(x.detach(), phase, size, border)
     places = F.max_pool2d(padded, size, stride, return_indices=True)[1].permute(0, 2, 3, 1)
     pixels = torch.arange(height * width, device=x.device).view(1, 1, height, width)
-    sources = pad(pixels.expand(batch, -1, -1, -1), phase, margin, border).flatten(1)
+    sources = _pad_for_pool(pixels.expand(batch, -1, -1, -1), phase, size, border).flatten(1)
     index = sources.gather(1, places.flatten(1)).view(batch, -1, channels)
     return (
         x.permute(0, 2, 3, 1).flatten(1, 2).gather(1, index).view(places.shape).permute(0, 3, 1, 2)

@@ -177,3 +177,17 @@ def test_a_model_that_stays_variant_is_refused_unchanged_and_the_fault_named(bui
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises((UsageError, TypeError), match=message):
         add_aps(classifier(), **arguments)
+
+
+@pytest.mark.parametrize("own_group", [False, True])
+def test_sync_batch_norm_under_a_process_group(own_group, tmp_path):
+    plain, x = trained(host("basic")), torch.randn(2, 3, 64, 64)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        group = torch.distributed.new_group() if own_group else None
+        synchronised = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain), group)
+        found = add_aps(synchronised).eval()(x)
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(found, add_aps(plain)(x))
+    assert synchronised.bn1.process_group is group

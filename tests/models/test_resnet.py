@@ -1,11 +1,22 @@
+import importlib
+import itertools
+import json
+import pickle
+
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+from scipy import ndimage
 
+from arm_plugin.layers.aps import Sampler
 from arm_plugin.ops.phase import CRITERIA
 from tests import reference
 from tests.models.small import host, ours
+
+SELECTS = ["input", "output", "authors"]
 
 
 def assert_invariant(model, side=64):
@@ -19,7 +30,7 @@ def assert_invariant(model, side=64):
 
 
 @pytest.mark.parametrize("family", ["basic", "bottleneck", "cifar"])
-@pytest.mark.parametrize("select", ["input", "output"])
+@pytest.mark.parametrize("select", SELECTS)
 @pytest.mark.parametrize("blur", [1, 2, 3, 5])
 def test_invariant_in_every_mode(family, select, blur):
     assert_invariant(reference.randomise(ours(family, aps_select=select, blur=blur)))
@@ -42,6 +53,80 @@ def test_invariant_with_every_criterion(criterion, select):
 )
 def test_invariant_in_timms_variants(variant):
     assert_invariant(reference.randomise(ours("bottleneck", **variant)))
+
+
+OPTIONS = dict(
+    family=["basic", "bottleneck", "cifar"],
+    aps_select=SELECTS,
+    blur=[1, 2, 3, 5],
+    aps_criterion=CRITERIA,
+    padding_mode=["circular", "zeros"],
+)
+
+
+@torch.no_grad()
+def assert_exact_and_independent(seed, options):
+    """torch convolves a single small picture by another algorithm, which rounds otherwise."""
+    torch.manual_seed(seed)
+    model = reference.randomise(ours(**options))
+    x = F.interpolate(torch.randn(4, 3, 9, 9), 64, mode="bicubic") + 0.2 * torch.randn(4, 3, 64, 64)
+    expected = model(x)
+    close = dict(atol=1e-5 * expected.abs().max().item(), rtol=0)
+    torch.testing.assert_close(torch.cat([model(each[None]) for each in x]), expected, **close)
+    if options["padding_mode"] == "circular":
+        torch.testing.assert_close(model(x.roll((seed + 1, 5), (2, 3))), expected, **close)
+
+
+def named(*values):
+    return dict(zip(OPTIONS, values, strict=True))
+
+
+@given(st.integers(0, 62), st.builds(named, *map(st.sampled_from, OPTIONS.values())))
+@example(0, named("basic", "output", 3, "l1", "circular"))
+@example(0, named("cifar", "output", 2, "min_l1", "circular"))
+@example(0, named("basic", "output", 1, "linf", "circular"))
+def test_exact_and_independent_of_the_batch(seed, options):
+    assert_exact_and_independent(seed, options)
+
+
+@pytest.mark.exhaustive
+def test_exact_and_independent_of_the_batch_in_every_combination():
+    for values in itertools.product(*OPTIONS.values()):
+        assert_exact_and_independent(0, named(*values))
+
+
+@pytest.mark.parametrize("index", range(13))
+@torch.no_grad()
+def test_the_authors_mode_gives_the_logits_of_their_code(index, real_data, monkeypatch):
+    if not (real_data / "aps-authors.json").is_file():
+        pytest.skip("ARM_PLUGIN_TEST_DATA has no aps-authors.json")
+    monkeypatch.syspath_prepend(real_data.parent)
+    oracle = importlib.import_module("aps_oracle")
+    case = json.loads((real_data / "aps-authors.json").read_text())[index]
+    options = dict(blur=case["blur"], padding_mode=case["padding_mode"], aps_select="authors")
+    model = oracle.fill(timm.create_model(case["model"], **options))
+    found, expected = model(oracle.pictures(case["side"]))[:, :10], torch.tensor(case["logits"])
+    assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
+@pytest.mark.parametrize("blur", [2, 3, 5])
+def test_the_authors_blur_reflects_and_their_pool_is_2x2(blur):
+    model = ours("basic", aps_select="authors", blur=blur, padding_mode="zeros").double()
+    x = torch.randn(2, 8, 6, 10, dtype=torch.float64, requires_grad=True)
+    pooled = ndimage.maximum_filter(x.detach(), (1, 1, 2, 2), mode="nearest", origin=(0, 0, -1, -1))
+    found, phase = model.maxpool.with_phase(x)
+    dense = reference.blur(torch.tensor(pooled), blur, "reflect")
+    torch.testing.assert_close(found, reference.components(dense, phase.tolist(), 2))
+    assert torch.autograd.gradcheck(model.maxpool, x[:1, :2])
+    assert (model.layer1[0].bn2.weight == 1).all()
+
+
+def test_a_pickle_from_before_the_blurs_own_border_still_runs():
+    model, x = ours("cifar", blur=3, padding_mode="zeros"), torch.randn(2, 3, 16, 16)
+    expected = reference.randomise(model)(x)
+    for sampler in (each for each in model.modules() if isinstance(each, Sampler)):
+        del sampler.blur_border, sampler.scores_sharp
+    assert pickle.loads(pickle.dumps(model))(x).equal(expected)
 
 
 def test_the_baseline_fails_the_same_check():

@@ -5,7 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arm_plugin.ops.gather import roll
-from arm_plugin.ops.phase import CRITERIA, select_phase, select_window
+from arm_plugin.ops.phase import (
+    CRITERIA,
+    select_level_phase,
+    select_phase,
+    select_rounded_phase,
+    select_window,
+)
 from tests import reference
 from tests.reference import equal_up_to_whole_cells
 
@@ -46,6 +52,26 @@ def test_ties_are_settled_by_content(criterion, stride):
         assert [name for name, alike in zip(pictures, same, strict=True) if not alike] == []
 
 
+@pytest.mark.parametrize("criterion", ["l1", "min_l1"])
+def test_where_a_blur_levels_the_l1_norms_the_l2_norm_decides(criterion):
+    x = reference.blur(torch.randn(16, 6, 8, 12).relu(), 3, "circular")
+    expected = [list(reference.best_phase(each, 2, criterion.replace("1", "2"))) for each in x]
+    for noise in (0, 1e-7):
+        found = select_level_phase(x * (1 + noise * torch.randn_like(x)), 2, criterion)
+        assert found.tolist() == expected
+
+
+def test_the_rounded_choice_is_that_of_a_running_float32_sum_and_still_exact():
+    x = reference.blur(5 + torch.randn(100, 256, 12, 12), 5, "circular")
+    phases = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    parts = np.stack([x[:, :, row::2, column::2].flatten(1) for row, column in phases], 1)
+    running = torch.tensor(phases)[np.cumsum(parts**2, 2, np.float32)[..., -1].argmax(1)]
+    found = select_rounded_phase(x, 2, "l2")
+    ours, exact = ((each == running).all(1).sum() for each in (found, select_phase(x, 2, "l2")))
+    assert ours >= 95 > exact
+    assert select_rounded_phase(x.roll((3, 1), (2, 3)), 2, "l2").equal(1 - found)
+
+
 def test_one_hot_maps_are_told_apart_by_their_channels():
     x = (
         torch.nn.functional.one_hot(torch.randint(40, 42, (8, 6, 6)), 64)
@@ -67,9 +93,11 @@ def test_phases_a_rounding_error_apart_move_with_the_picture(channels, layout):
 @pytest.mark.parametrize("criterion", CRITERIA)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_large_half_precision_activations_do_not_overflow(criterion, dtype):
-    x = (torch.rand(4, 64, 16, 16) * 3e4).to(dtype)
-    x[:, 0, 1, 0] = 6e4
+    x = (torch.rand(32, 64, 16, 16) * 3e4).to(dtype)
+    for sample, (row, column) in zip(x, torch.randint(16, (32, 2)).tolist(), strict=True):
+        sample[0, row, column] = 6e4
     expected = [list(reference.best_phase(sample, 2, criterion)) for sample in x]
+    assert len(set(map(tuple, expected))) == 4  # so that no fixed or lucky answer passes
     assert select_phase(x, 2, criterion).tolist() == expected
 
 
