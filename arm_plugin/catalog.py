@@ -10,6 +10,7 @@ CONFIG_ROOT = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
 DEFAULT_CONFIG = "digits/swin-arm"
+CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
 
 
 def config_names() -> list[str]:
@@ -31,3 +32,9 @@ def find_config(name: str) -> Path:
     close = difflib.get_close_matches(stem, known, n=1, cutoff=0.5)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise UsageError(f"{name} is neither a file nor a shipped config.{hint} Run: arm-plugin list")
+
+
+def is_config(name: str) -> bool:
+    folders = {f"{each.partition('/')[0]}/" for each in config_names()}
+    is_named = name.removeprefix("configs/").startswith(tuple(folders))
+    return name.endswith(".py") or (is_named and not name.endswith(CHECKPOINT_SUFFIXES))

@@ -1,6 +1,6 @@
 """Errors that a user can mend, and the argument checks that raise them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 
@@ -10,6 +10,15 @@ class UsageError(ValueError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint that cannot be read, or that does not fit the model."""
+
+
+class DivergenceError(RuntimeError):
+    """A training run whose loss or weights are no longer finite."""
+
+
+def some_of(keys: Iterable[str], count: int = 3) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if names[count:] else "")
 
 
 def is_integer(value: object) -> bool:

@@ -14,7 +14,7 @@ from timm.data import resolve_data_config
 from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError, check_integer
-from arm_plugin.files import check_writable, write_whole
+from arm_plugin.files import check_outputs, check_writable, write_whole
 from arm_plugin.layers.lock import GridLock
 from arm_plugin.models.naming import load_classifier
 
@@ -31,6 +31,7 @@ def export_named(
 ) -> list[str]:
     """Export a timm name or a checkpoint, and return what the user should know."""
     _check_setup(Path(path))
+    check_outputs({"The target": path}, [name])
     model, about = load_classifier(name, pretrained)
     config = resolve_data_config(model=model) | about["transform"]
     if size is not None:

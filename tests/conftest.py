@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -16,6 +17,10 @@ import arm_plugin  # noqa: F401 (registers the models)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all of torch again
 
 
 @pytest.fixture(autouse=True)

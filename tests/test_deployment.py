@@ -11,6 +11,7 @@ from arm_plugin import GridLock, add_aps, add_arm, exporting
 from arm_plugin.cli.main import main
 from arm_plugin.errors import UsageError
 from arm_plugin.models.weights import write_weights
+from arm_plugin.ops import phase
 from tests import reference
 from tests.models.small import host, ours
 
@@ -22,6 +23,8 @@ KINDS = {
     "deit_arm": lambda: ours("distilled", **DEIT),
     "resnet_aps": lambda: ours("bottleneck"),
     "cifar_aps": lambda: ours("cifar", blur=3),
+    "authors_aps": lambda: ours("basic", aps_select="authors", blur=3),
+    "l1_aps": lambda: ours("cifar", blur=3, aps_criterion="l1"),
     "swin_aps": lambda: ours("swin_arm_aps", **SWIN),
     "deit_aps": lambda: ours("deit_aps", **DEIT),
     "add_arm": lambda: add_arm(timm.create_model("swinv2_tiny_window8_256", embed_dim=8, **SWIN)),
@@ -30,6 +33,14 @@ KINDS = {
 }
 INVARIANT = [kind for kind in KINDS if kind.endswith("aps")]
 every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def kinds_with(*quick):
+    """Every kind, of which `make test` runs only these."""
+    marked = [pytest.param(k, marks=[] if k in quick else pytest.mark.exhaustive) for k in KINDS]
+    return pytest.mark.parametrize("kind", marked)
+
+
 newer_torch = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 
 
@@ -49,6 +60,24 @@ def test_autocast_on_activations_whose_squares_overflow_float16(kind, dtype):
     logits.float().mean().backward()
     assert logits.isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("kind", [kind for kind in INVARIANT if kind != "add_aps"])
+@torch.no_grad()
+def test_large_activations_in_float16_do_not_tie_the_phases(kind, monkeypatch):
+    """An overflow would tie all phases, and a tie gives finite and invariant logits too."""
+    if torch.__version__ < "2.6":
+        pytest.skip("CPU autocast to float16 needs a newer torch")
+    choices, choose = [], phase._best_place
+
+    def recorded(scores, hashes):
+        choices.append(scores.flatten(1))
+        return choose(scores, hashes)
+
+    monkeypatch.setattr(phase, "_best_place", recorded)
+    with torch.autocast("cpu", torch.float16):
+        KINDS[kind]().eval()(3000 * torch.randn(4, 3, 64, 64))
+    assert choices and all((scores.amax(1) > scores.amin(1)).all() for scores in choices[:2])
 
 
 @every_kind
@@ -71,7 +100,7 @@ def test_no_pass_reads_a_value_back_to_python(kind):
 
 @newer_torch
 @pytest.mark.slow
-@every_kind
+@kinds_with("swin_arm", "cifar_aps")
 def test_compiles_once_as_a_whole_and_exports(kind):
     torch.compiler.reset()
     model, graphs = build(kind), []
@@ -105,7 +134,7 @@ def test_inductor_keeps_outputs_and_invariance(kind):
 
 @newer_torch
 @pytest.mark.slow
-@every_kind
+@kinds_with("deit_arm", "cifar_aps")
 def test_onnx_chooses_for_each_image_as_pytorch_does(kind, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, file = build(kind), tmp_path / "model.onnx"

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from arm_plugin.data.cifar import CLASSES
 from arm_plugin.errors import UsageError
 from arm_plugin.models.weights import read_weights
-from tests.training.commands import ROOT
+from tests.training.commands import ROOT, command
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def tool(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tools")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr("subprocess.call", lambda words, stdout: command(*words[3:]) and 0)
     return lambda part="": importlib.import_module(f"evidence{part}")
 
 
@@ -29,8 +30,9 @@ def test_the_page_shows_every_recorded_run(tool):
     for table in tool("_tables").TABLES.values():
         shown = page.by_title(table, page.RESULTS).values()
         assert sum(map(len, shown)) == len(page.read_table(table, page.RESULTS))
+        assert page.by_title(table, page.RESULTS).keys() == {run.title for run in table.runs}
         for place, rows in page.render(table, page.RESULTS).items():
-            assert not shown or f"<!-- {place} -->\n{rows}" in text
+            assert re.search(rf"<!-- {place} -->\n((\|.*\n)*)", text)[1] == rows
 
 
 @pytest.fixture
@@ -45,6 +47,7 @@ def args(tmp_path):
     return argparse.Namespace(data_root=str(tmp_path), only=["*"], amp=False, **places)
 
 
+@pytest.mark.exhaustive
 def test_what_arm_learned_is_recorded_and_drawn(tool, args, monkeypatch):
     monkeypatch.setattr(tool("_measures"), "CORRUPTED_IMAGES", 1)
     options = ("train_cfg.max_epochs=1", "train_dataloader.batch_size=6")

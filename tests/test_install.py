@@ -42,6 +42,7 @@ def install(requirement, source):
     return lambda *arguments: run(site / "bin" / "arm-plugin", *arguments, **place)
 
 
+@pytest.mark.exhaustive
 def test_the_default_config_from_a_wheel_passes_90_percent(source, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, PYTHONPATH="")
     arm_plugin = install(next(tmp_path.glob("dist/*.whl")), source)

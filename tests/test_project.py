@@ -13,15 +13,15 @@ from tests.training.commands import run
 
 ROOT = Path(__file__).parents[1]
 ROWS = [
-    ["errors", "files"],
-    ["catalog", "doctor"],
+    ["errors"],
+    ["catalog", "doctor", "files"],
     ["ops"],
     ["layers"],
     ["data", "metrics"],
     ["models"],
     ["training"],
     ["openmmlab"],
-    ["auditing", "conversion", "exporting"],
+    ["auditing", "conversion", "counting", "exporting"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
@@ -81,6 +81,7 @@ def test_every_module_has_a_row():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_timm_alone_fails_as_documented():
     script = "import timm; timm.create_model('swin_t_arm')"
     symptom = "Unknown model (swin_t_arm)"

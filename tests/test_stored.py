@@ -16,7 +16,7 @@ from arm_plugin.models.convert import convert
 from arm_plugin.models.naming import load_classifier
 from arm_plugin.models.weights import read_about, read_weights
 from tests.stored import OPTIONS, pictures
-from tests.training.commands import arm_plugin
+from tests.training.commands import command
 
 FOLDER = Path(__file__).parent / "stored/format_1"
 
@@ -40,7 +40,7 @@ def test_a_checkpoint_gives_the_logits_that_it_gave(name):
 def test_training_resumes(tmp_path):
     shutil.copy(FOLDER / "epoch_2.pth", tmp_path)
     options = [*OPTIONS, "train_cfg.max_epochs=3"]
-    output = arm_plugin("train", "--resume", "--work-dir", tmp_path, "--cfg-options", *options)
+    output = command("train", "--resume", "--work-dir", tmp_path, "--cfg-options", *options)
     assert "resumed epoch: 2," in output
     assert read_about(tmp_path / "last.safetensors")["epoch"] == 3
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Reads GPUS, GPUS_PER_NODE, CPUS_PER_TASK and SRUN_ARGS.
+# Reads GPUS, GPUS_PER_NODE, CPUS_PER_TASK, PORT and SRUN_ARGS.
 set -euo pipefail
 [ $# -ge 3 ] || { echo "usage: $0 PARTITION JOB CONFIG [WORK_DIR] [arguments of train.py]" >&2; exit 2; }
 # mmdet's script takes a work directory in fourth place, and mmseg's does not.

@@ -13,13 +13,17 @@ from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.measures import top_class
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.data.collection import Sample, in_folder, readable, subset
+from arm_plugin.data.imagenet_c import SEVERITIES, find_corruptions
 from arm_plugin.data.scene import Framing, Scene, Shift
 from arm_plugin.errors import UsageError
-from arm_plugin.metrics.corruption import ALEXNET, EXTRA, mean_corruption_error
+from arm_plugin.metrics.corruption import (
+    ALEXNET,
+    EXTRA,
+    caveats,
+    corruption_errors,
+    mean_corruption_error,
+)
 from arm_plugin.metrics.intervals import estimate
-
-_SEVERITIES = range(1, 6)
-_FULL_SIZE = 50_000
 
 
 class Corruptions:
@@ -39,7 +43,8 @@ class Corruptions:
             if any(min(model.framing.size or (32,)) < 32 for model in models):
                 raise UsageError("Generated corruptions need inputs of 32 pixels or more.")
         else:
-            self.folders = _find_corruptions(Path(str(settings.corruptions)).expanduser())
+            root = Path(str(settings.corruptions)).expanduser()
+            self.folders = find_corruptions(root, (*ALEXNET, *EXTRA))
             samples = in_folder(next(iter(self.folders.values())) / "1")
         self.samples = [
             sample
@@ -75,7 +80,7 @@ class Corruptions:
             framing = dataclasses.replace(model.framing, crop_pct=1.0)
             sets = {}
             for name, root in self.folders.items():
-                paths = [str(root / str(severity) / sample.name) for severity in _SEVERITIES]
+                paths = [str(root / str(severity) / sample.name) for severity in SEVERITIES]
                 pictures = readable([Sample(path, path) for path in paths], skipped)
                 sets[name] = [Scene(picture, framing, 0).view(Shift()) for _, picture in pictures]
             return sets
@@ -84,7 +89,7 @@ class Corruptions:
                 (model.scene(picture).view(Shift()).permute(1, 2, 0) * 255).round().byte().numpy()
             )
             return {
-                name: [self._generate(pixels, name, severity, index) for severity in _SEVERITIES]
+                name: [self._generate(pixels, name, severity, index) for severity in SEVERITIES]
                 for name in ALEXNET
             }
         return {}
@@ -107,36 +112,13 @@ class Corruptions:
         values = {name: figure["value"] or 0.0 for name, figure in errors.items() if figure}
         mce = mean_corruption_error(values)
         is_imagenet = len(model.names.shown) == 1000
-        notes = []
-        if self.generated:
-            notes.append("The corruptions were generated: not comparable with published mCE.")
-        elif not is_imagenet:
-            notes.append("The classes are not ImageNet's: not comparable with published mCE.")
-        elif len(self.samples) < _FULL_SIZE:
-            notes.append(f"These are {len(self.samples):,} of ImageNet-C's {_FULL_SIZE:,} images.")
-        if mce is None:
-            notes.append(f"mCE also needs {', '.join(n for n in ALEXNET if n not in values)}.")
+        notes = caveats(values, len(self.samples), is_imagenet, self.generated)
         return {
             "source": "generated" if self.generated else "folder",
             "comparable": not self.generated and is_imagenet,
             "images": len(self.samples),
             "error": errors,
-            "ce": {n: round(100 * values[n] / ALEXNET[n], 4) for n in ALEXNET if n in values},
+            "ce": {name: round(ce, 4) for name, ce in corruption_errors(values).items()},
             "mce": None if mce is None else round(mce, 4),
             "note": " ".join(notes),
         }
-
-
-def _find_corruptions(root: Path) -> dict[str, Path]:
-    folders = {
-        folder.name: folder for folder in [*root.glob("*/*"), *root.glob("*")] if folder.is_dir()
-    }
-    found = {name: folders[name] for name in (*ALEXNET, *EXTRA) if name in folders}
-    if not found:
-        raise UsageError(f"{root} is no ImageNet-C folder: it needs <corruption>/<1..5>/<class>/.")
-    for folder in found.values():
-        if lacking := [str(level) for level in _SEVERITIES if not (folder / str(level)).is_dir()]:
-            raise UsageError(
-                f"{folder} lacks severity {', '.join(lacking)}. An error needs all five."
-            )
-    return found

@@ -5,11 +5,9 @@ from typing import Any
 from timm.data import ImageNetInfo
 
 from arm_plugin.auditing.subject import Subject
-from arm_plugin.data.class_names import ClassNames
+from arm_plugin.data.class_names import ClassNames, composed
 from arm_plugin.data.collection import Sample
-from arm_plugin.data.labelled import composed
-from arm_plugin.errors import UsageError
-from arm_plugin.models.layouts import some_of
+from arm_plugin.errors import UsageError, some_of
 
 
 def name_classes(subject: Subject, count: int, samples: list[Sample]) -> ClassNames:

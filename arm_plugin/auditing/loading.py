@@ -1,27 +1,22 @@
 """Turns a user's way of naming a model into a `Subject`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
+from timm.data import resolve_data_config
 from torch import nn
 
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.subject import Subject
-from arm_plugin.catalog import config_names
+from arm_plugin.catalog import is_config
 from arm_plugin.data.scene import Framing
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models.naming import CHECKPOINT_SUFFIXES, load_classifier, rebuild
+from arm_plugin.models.agreement import trained_backbone, trained_classes, transform_notes
+from arm_plugin.models.naming import load_classifier, rebuild, timm_classes
 from arm_plugin.models.weights import read_about, read_weights
-
-
-def is_config(name: str) -> bool:
-    folders = {f"{each.partition('/')[0]}/" for each in config_names()}
-    is_named = name.removeprefix("configs/").startswith(tuple(folders))
-    return name.endswith(".py") or (is_named and not name.endswith(CHECKPOINT_SUFFIXES))
 
 
 def load_subjects(models: Any, settings: Settings) -> list[Subject]:
@@ -46,6 +41,19 @@ def load_subjects(models: Any, settings: Settings) -> list[Subject]:
         subject.device = str(settings.device or ("cuda" if uses_gpu else "cpu"))
         subjects.append(subject)
     return subjects
+
+
+def model_files(models: Any) -> Iterator[str | Path]:
+    """The configs and checkpoints among what `load_subjects` takes."""
+    if isinstance(models, Mapping | list | tuple):
+        for each in models.values() if isinstance(models, Mapping) else models:
+            yield from model_files(each)
+    elif isinstance(models, str | Path) and is_config(str(models)):
+        from arm_plugin.training.config import config_files, load_config
+
+        yield from config_files(load_config(str(models), []))
+    elif isinstance(models, str | Path):
+        yield models
 
 
 def _load(model: Any, settings: Settings) -> Subject:
@@ -75,23 +83,26 @@ def _from_config(name: str, checkpoint: str | None, settings: Settings) -> Subje
 
     config = load_config(name, [])
     title = name if checkpoint is None else f"{name} ({checkpoint})"
+    weights = None if checkpoint is None else read_weights(checkpoint)
+    stored = {} if checkpoint is None else read_about(checkpoint)
+    notes: list[str] = []
+    if "backbone" in config.get("model", {}):
+        config.model.backbone, notes = trained_backbone(config.model.backbone, stored, "It")
     if config.get("default_scope") not in ("mmdet", "mmseg"):
         if config.get("model", {}).get("type") != "TimmClassifier":
             raise UsageError(f"{name} is a config of neither arm-plugin, mmdet nor mmseg.")
-        about = dict(
-            model=config.model.backbone, transform=config.test_dataloader.dataset.transform
-        )
-        if checkpoint is None:
-            return _classifier(title, *rebuild(title, about, None), settings)
-        weights = read_weights(checkpoint)
-        about = read_about(checkpoint) | about
-        return _classifier(title, *rebuild(title, about, weights), settings)
+        transform = config.test_dataloader.dataset.transform
+        about = stored | dict(model=config.model.backbone, transform=transform)
+        subject = _classifier(title, *rebuild(title, about, weights), settings)
+        subject.notes += notes + transform_notes(transform, stored.get("transform"), "It")
+        return subject
 
     import_modules(config)
     from arm_plugin.openmmlab.predictor import Predictor
 
     model = Predictor(config, checkpoint)
-    subject = Subject(title, model, classes=model.classes)
+    classes, renamed = trained_classes(model.classes, stored.get("classes"), str(checkpoint))
+    subject = Subject(title, model, classes=classes, notes=notes + renamed)
     subject.weights = "untrained" if checkpoint is None else "trained"
     if model.limits and settings.size is None:
         subject.framing = Framing(limits=model.limits, interpolation="bilinear")
@@ -116,8 +127,4 @@ def _timm_subject(name: str, model: Any, transform: dict[str, Any], settings: Se
         squash=config["crop_mode"] == "squash",
         interpolation=config["interpolation"],
     )
-    subset = infer_imagenet_subset(model)
-    classes = model.pretrained_cfg.get("label_names") or (
-        subset and ImageNetInfo(subset).label_names()
-    )
-    return Subject(name, model, framing, (config["mean"], config["std"]), classes or None)
+    return Subject(name, model, framing, (config["mean"], config["std"]), timm_classes(model))

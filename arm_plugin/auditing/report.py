@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from arm_plugin.auditing.summary import FORMAT
 from arm_plugin.data.collection import Sample
 from arm_plugin.data.scene import KINDS
 from arm_plugin.errors import UsageError
-from arm_plugin.files import write_whole
+from arm_plugin.files import check_outputs, write_whole
 
 _NAMED_IN_TABLE = 10
 
@@ -22,9 +22,13 @@ class Report:
     """`print` it for the table. `models` holds the figures, as the JSON report does."""
 
     def __init__(
-        self, data: dict[str, Any], examined: list[Examination], samples: list[Sample]
+        self,
+        data: dict[str, Any],
+        examined: list[Examination],
+        samples: list[Sample],
+        inputs: Sequence[str | Path] = (),
     ) -> None:
-        self._data, self._examined, self._samples = data, examined, samples
+        self._data, self._examined, self._samples, self._inputs = data, examined, samples, inputs
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
@@ -47,12 +51,14 @@ class Report:
         return copy.deepcopy(self._data)
 
     def save_json(self, path: str | Path) -> None:
+        check_outputs({"The report": path}, self._inputs)
         write_whole(path, json.dumps(self._data, indent=2, allow_nan=False).encode() + b"\n")
 
     def save_html(self, path: str | Path) -> None:
         """Runs the models again, on their worst images."""
         if not self._examined:
             raise UsageError("A loaded report has no models or images. Run the audit again.")
+        check_outputs({"The report": path}, self._inputs)
         page = render_page(self._data, self._examined, self._samples)
         write_whole(path, page.encode(errors="replace"))
 

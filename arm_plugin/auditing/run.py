@@ -5,17 +5,27 @@ import importlib
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from arm_plugin.auditing.corruptions import Corruptions
 from arm_plugin.auditing.examination import Case, Examination
-from arm_plugin.auditing.loading import load_subjects
+from arm_plugin.auditing.loading import load_subjects, model_files
 from arm_plugin.auditing.report import Report
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.summary import summarise
 from arm_plugin.data.collection import Sample, collect, readable, subset
+from arm_plugin.data.images import find_images
 from arm_plugin.data.scene import Framing, Picture, Scene
 from arm_plugin.errors import UsageError, is_integer
+
+
+def files_read(model: Any, images: Any, corruptions: Any = None) -> Iterator[str | Path]:
+    """What an audit with these arguments reads, and so what its report must not replace."""
+    yield from model_files(model)
+    yield from collect(images).files()
+    if isinstance(corruptions, str | Path):
+        yield from find_images(Path(corruptions).expanduser())
 
 
 def audit(model: Any, images: Any = None, **options: Any) -> Report:
@@ -66,7 +76,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
     data["settings"] = _recorded(settings)
     forward = sum(each.subject.forward_seconds for each in models)
     data["seconds"] = {"total": round(time.perf_counter() - start, 3), "forward": round(forward, 3)}
-    return Report(data, models, samples)
+    return Report(data, models, samples, [*model_files(model), *collection.files()])
 
 
 def _examine(models: list[Examination], pictures: Iterator[tuple[Sample, Picture]]) -> list[Sample]:

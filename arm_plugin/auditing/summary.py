@@ -13,8 +13,8 @@ import torch
 from arm_plugin.auditing.examination import Examination
 from arm_plugin.auditing.measures import is_share
 from arm_plugin.data.collection import Collection
+from arm_plugin.errors import some_of
 from arm_plugin.metrics.intervals import difference, estimate
-from arm_plugin.models.layouts import some_of
 from arm_plugin.version import __version__
 
 FORMAT = 1
@@ -32,7 +32,8 @@ def summarise(
     entries = [_model_entry(model, collection) for model in models]
     for entry, errors in zip(entries, corruptions or [], strict=False):
         entry["corruptions"] = errors
-    notes = list(collection.notes) if models[0].subject.task == "detection" else []
+    is_scored = models[0].subject.task == ("detection" if collection.coco else "classification")
+    notes = list(collection.notes) if is_scored else []
     if count < ENOUGH_IMAGES:
         notes.append(
             f"A sample of {count} is too small to conclude from. Use {ENOUGH_IMAGES} or more."

@@ -3,12 +3,14 @@
 import argparse
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from arm_plugin.catalog import CHECKPOINT_SUFFIXES, is_config
 from arm_plugin.data.scene import KINDS
 from arm_plugin.errors import UsageError
-from arm_plugin.files import check_writable
+from arm_plugin.files import check_outputs
 
 BELOW_FLOOR = 3
 _NUMBERS = {
@@ -75,8 +77,7 @@ def _floors(text: str) -> dict[str, float]:
 
 def _audit(args: argparse.Namespace) -> int:
     from arm_plugin.auditing import audit
-    from arm_plugin.auditing.loading import is_config
-    from arm_plugin.models.naming import CHECKPOINT_SUFFIXES
+    from arm_plugin.auditing.run import files_read
 
     models: list[Any] = []
     for word in args.models:
@@ -84,8 +85,8 @@ def _audit(args: argparse.Namespace) -> int:
         models.append(
             (models.pop(), word) if after_config and word.endswith(CHECKPOINT_SUFFIXES) else word
         )
-    for target in filter(None, (args.json, args.html)):
-        check_writable(Path(target))
+    inputs = chain(filter(None, [args.classes]), files_read(models, args.images, args.corruptions))
+    check_outputs({"--json": args.json, "--html": args.html}, inputs)
     names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device", "lock"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.classes:

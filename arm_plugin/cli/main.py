@@ -4,9 +4,10 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from arm_plugin.cli import audit, runs, utilities
-from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.cli import audit, info, runs, utilities
+from arm_plugin.errors import CheckpointError, DivergenceError, UsageError
 from arm_plugin.version import __version__
 
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
@@ -17,13 +18,23 @@ _OTHER_EXTRAS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """`--amp` takes the next word only if that is a type, so a config may follow it."""
+        words = list(sys.argv[1:] if args is None else args)
+        for index, (word, after) in enumerate(zip(words, [*words[1:], ""], strict=False)):
+            if word == "--amp" and after not in runs.AMP_TYPES:
+                words[index] = "--amp=auto"
+        return super().parse_known_args(words, namespace)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="arm-plugin", description="Measure and cure the flicker of vision models."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (audit, runs, utilities):
+    for group in (audit, runs, info, utilities):
         group.add_commands(commands)
     return parser
 
@@ -34,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0
-    except (UsageError, CheckpointError, OSError) as error:
+    except (UsageError, CheckpointError, DivergenceError, OSError) as error:
         message = str(error)
     except ModuleNotFoundError as error:
         message = _how_to_install(error)

@@ -5,8 +5,10 @@ import os
 from typing import Any
 
 from arm_plugin.catalog import DEFAULT_CONFIG, config_names
+from arm_plugin.cli import tables
 from arm_plugin.models import MODEL_NAMES
 
+AMP_TYPES = dict(auto=True, float16="float16", fp16="float16", bfloat16="bfloat16", bf16="bfloat16")
 _CONFIG_HELP = "a file, or a name from `arm-plugin list`"
 
 
@@ -25,12 +27,16 @@ def add_commands(commands: Any) -> None:
     train.add_argument(
         "--auto-scale-lr", action="store_true", help="scale the learning rate to the total batch"
     )
+    train.add_argument(
+        "--check", action="store_true", help="rehearse for about a minute, and estimate the time"
+    )
     _add_run_arguments(train)
     train.set_defaults(run=_train)
 
     test = commands.add_parser("test", help="evaluate a checkpoint on a config's test set")
     test.add_argument("config", help=_CONFIG_HELP)
-    test.add_argument("checkpoint", help="a .pth or .safetensors file")
+    test.add_argument("checkpoint", help="a .pth or .safetensors file, or a timm name")
+    test.add_argument("--corruptions", metavar="DIR", help="evaluate on this ImageNet-C instead")
     test.add_argument("--tta", action="store_true", help="average over scales and flips (ADE20K)")
     test.add_argument("--show-dir", help="draw a detector's or segmenter's predictions into it")
     _add_run_arguments(test)
@@ -59,7 +65,15 @@ def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     _add_config_arguments(parser)
     parser.add_argument("--work-dir", help="for logs and checkpoints (default: work_dirs/<config>)")
-    parser.add_argument("--amp", action="store_true", help="mixed precision")
+    parser.add_argument(
+        "--amp",
+        nargs="?",
+        const="auto",
+        choices=AMP_TYPES,
+        metavar="float16|bfloat16",
+        help="mixed precision (default: float16 on a GPU, bfloat16 on a CPU)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="print the whole log")
     parser.add_argument(
         "--launcher",
         choices=("none", "pytorch", "slurm", "mpi"),
@@ -74,13 +88,19 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def _run_options(args: argparse.Namespace) -> dict[str, Any]:
+    amp = AMP_TYPES.get(args.amp, False)
+    return dict(work_dir=args.work_dir, launcher=args.launcher, amp=amp, verbose=args.verbose)
+
+
 def _train(args: argparse.Namespace) -> None:
     from arm_plugin.training.config import load_config
     from arm_plugin.training.launch import train
 
     config = load_config(args.config, args.cfg_options, args.data_root)
-    folder = train(config, args.work_dir, args.launcher, args.resume, args.amp, args.auto_scale_lr)
-    if _is_first_rank():
+    own = dict(resume=args.resume, auto_scale_lr=args.auto_scale_lr, check=args.check)
+    folder = train(config, **own, **_run_options(args))
+    if _is_first_rank() and not args.check:
         print(f"\nLogs and checkpoints are in {folder}")
 
 
@@ -89,15 +109,13 @@ def _test(args: argparse.Namespace) -> None:
     from arm_plugin.training.launch import test
 
     config = load_config(args.config, args.cfg_options, args.data_root)
-    figures = test(
-        config, args.checkpoint, args.work_dir, args.launcher, args.amp, args.tta, args.show_dir
-    )
+    chosen = [option.partition("=")[0] for option in args.cfg_options]
+    own = dict(tta=args.tta, show_dir=args.show_dir, imagenet_c=args.corruptions, chosen=chosen)
+    figures = test(config, args.checkpoint, **own, **_run_options(args))
     if _is_first_rank():
-        print()
-        for name, value in figures.items():
-            if not name.endswith("time"):
-                digits = 0 if isinstance(value, int) else 3 if "mAP" in name else 2
-                print(f"{name:<24}{value:>10.{digits}f}")
+        if args.corruptions:
+            print(f"\n{tables.corruptions(figures)}")
+        print(f"\n{tables.results(figures)}")
 
 
 def _list(args: argparse.Namespace) -> None:

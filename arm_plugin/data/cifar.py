@@ -3,6 +3,7 @@
 import codecs
 import os
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
 
-def read_cifar10(root: Path, train: bool) -> LabelledImages:
+def read_cifar10(root: Path, train: bool, classes: Sequence[str] | None = None) -> LabelledImages:
+    """`classes` give class folders their labels. The official batches have their own."""
     names = [f"data_batch_{number}" for number in range(1, 6)] if train else ["test_batch"]
     for folder in (root, root / "cifar-10-batches-py", root / "cifar-10-batches-bin"):
         for suffix in ("", ".bin"):
@@ -41,7 +43,7 @@ def read_cifar10(root: Path, train: bool) -> LabelledImages:
             f"{root} holds no CIFAR-10: neither cifar-10-batches-py/, cifar-10-batches-bin/ nor "
             f"{split}/<class>/. Unpack {URL} there. {MOVE_ROOT}"
         )
-    return read_class_folders(root, split)
+    return read_class_folders(root, split, classes=classes)
 
 
 def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:

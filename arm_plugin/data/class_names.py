@@ -8,31 +8,44 @@ from collections.abc import Sequence
 from timm.data import ImageNetInfo
 
 
+def composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+
+
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+    return re.sub(r"[\s_-]+", " ", composed(name).casefold().strip())
 
 
 class ClassNames:
-    """A class answers to its name, its index, and as a WordNet id to ImageNet's words for it."""
+    """A class answers to its name, its index, and as a WordNet id to ImageNet's words for it.
+
+    An exact name wins. Failing that, case and the kind of space between words do not count.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
+        names = [composed(str(name)) for name in names]
         words = ImageNetInfo().label_descriptions(as_dict=True)
-        spelt = [words.get(name, name) for name in map(str, names)]
+        spelt = [words.get(name, name) for name in names]
         self.shown = [
             text.partition(",")[0] if name in words else text
             for name, text in zip(names, spelt, strict=True)
         ]
-        holders = defaultdict(set)
+        # Where classes are named by numbers, another number is another class.
+        by_index = all(name == str(i) for i, name in enumerate(names) if name.isdecimal())
+        by_alias, by_name = defaultdict(set), defaultdict(set)
         for label, text in enumerate(spelt):
-            for alias in (str(label), text, *text.split(",")):
-                holders[_plain(alias)].add(label)
+            by_name[_plain(names[label])].add(label)
+            for alias in (*[str(label)] * by_index, text, *text.split(",")):
+                by_alias[_plain(alias)].add(label)
         # Words such as "crane" name two classes, and so none.
-        self._labels = {alias: min(found) for alias, found in holders.items() if len(found) == 1}
-        self._labels |= {_plain(str(name)): label for label, name in enumerate(names)}
+        holders = {**by_alias, **by_name}
+        self._loose = {alias: min(found) for alias, found in holders.items() if len(found) == 1}
+        self._exact = {name: label for label, name in enumerate(names)}
 
     def label(self, folders: Sequence[str]) -> int | None:
         """The class of the first of `folders` that names one. The 10 of "2023/10" names none."""
         for folder in folders:
-            if (label := self._labels.get(_plain(folder))) is not None or folder.isdigit():
+            label = self._exact.get(composed(folder), self._loose.get(_plain(folder)))
+            if label is not None or folder.isdigit():
                 return label
         return None

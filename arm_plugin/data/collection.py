@@ -1,7 +1,7 @@
 """Whatever a user points an audit at, as a list of samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from arm_plugin.data.coco import find_files, read_coco
 from arm_plugin.data.images import SUFFIXES, UnreadableImage, find_images, open_image
+from arm_plugin.data.label_lists import read_label_list
+from arm_plugin.data.labelled import splits_folder
 from arm_plugin.data.scene import Picture
 from arm_plugin.errors import UsageError
 
@@ -40,6 +42,12 @@ class Collection:
     coco: dict[str, Any] | None = field(default=None, repr=False)
     skipped: dict[str, str] = field(default_factory=dict)  # each name, and why
     notes: list[str] = field(default_factory=list)
+    annotations: Path | None = None  # the file of boxes or labels
+
+    def files(self) -> Iterator[str | Path]:
+        if self.annotations:
+            yield self.annotations
+        yield from (sample.source for sample in self.samples if isinstance(sample.source, str))
 
 
 def collect(images: Any) -> Collection:
@@ -115,6 +123,14 @@ def _from_path(path: Path) -> Collection:
     for layout in (path, path / "ADEChallengeData2016"):
         if (layout / "images/validation").is_dir() and (layout / "annotations").is_dir():
             path = layout / "images/validation"
+    for folder in (splits_folder(path, "val") / "val", path):
+        if folder.is_dir() and (listed := read_label_list(folder)):
+            classes = {file: (name,) for file, name in listed.names.items()}
+            samples = [
+                replace(sample, folders=classes.get(str(sample.source), ()))
+                for sample in in_folder(folder)
+            ]
+            return Collection(str(folder), samples, notes=listed.notes, annotations=listed.source)
     if not (samples := in_folder(path)):
         raise UsageError(f"{path} holds no image: no file ends in {', '.join(SUFFIXES)}.")
     return Collection(str(path), samples)
@@ -130,4 +146,4 @@ def _from_coco(path: Path) -> Collection:
             skipped[name] = f"{folder / name} is annotated but absent."
         else:
             samples.append(Sample(name, str(file), coco_id=image["id"]))
-    return Collection(str(path), samples, content, skipped, notes)
+    return Collection(str(path), samples, content, skipped, notes, path)

@@ -1,17 +1,19 @@
 """A set of labelled images, and class folders as one."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from arm_plugin.data.images import UnreadableImage, find_images, is_visible, open_image
-from arm_plugin.errors import UsageError
+from arm_plugin.data.class_names import ClassNames
+from arm_plugin.data.class_names import composed as composed
+from arm_plugin.data.images import UnreadableImage, find_images, open_image, subfolders
+from arm_plugin.data.label_lists import WHERE_LISTS_LIE, LabelList, read_label_list
+from arm_plugin.errors import UsageError, some_of
 
 MOVE_ROOT = "Name the data's place with --data-root, or with the DATA_ROOT variable."
 
@@ -23,6 +25,7 @@ class LabelledImages:
     items: np.ndarray
     labels: np.ndarray
     classes: list[str]
+    notes: tuple[str, ...] = ()  # on what was left out
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,7 +47,7 @@ class LabelledImages:
             if image.size != (side, side):
                 return self
             pixels[index] = np.asarray(image)
-        return LabelledImages(pixels, self.labels, self.classes)
+        return replace(self, items=pixels)
 
     def hold_out(self, count: int) -> tuple["LabelledImages", "LabelledImages"]:
         """The rest, and `count` images that are the same in every run."""
@@ -61,36 +64,70 @@ class LabelledImages:
 def read_class_folders(
     root: Path, split: str, train_split: str = "train", classes: Sequence[str] | None = None
 ) -> LabelledImages:
-    """Read ``root/split/<class>/…``.
+    """Read ``root/split/<class>/…``, or a flat ``root/split/`` that has a list of labels.
 
     A label is the class's place in `classes`. Those default to ImageNet's 1,000 if the folders are
     named by its WordNet ids, and else to the training folders, so a gap never renumbers anything.
     """
-    folders = _class_folders(root / split)
+    root = splits_folder(root, split)
+    folder = root / split
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}. {MOVE_ROOT}")
+    listed = read_label_list(folder, root / train_split)
+    files = _by_class(listed) if listed else _in_class_folders(folder)
     if classes is None:
-        named_by = root / (train_split if (root / train_split).is_dir() else split)
-        classes = _default_classes(named_by)
-    label_of = {composed(name): label for label, name in enumerate(classes)}
-    if unknown := sorted(folders.keys() - label_of.keys()):
-        raise UsageError(
-            f"{root / split} has class folders that are not among the {len(classes)} classes "
-            f"of the training set: {', '.join(unknown[:5])}."
-        )
-    files = {name: find_images(folder) for name, folder in folders.items()}
-    items = [file for found in files.values() for file in found]
+        trained = subfolders(root / train_split) if (root / train_split).is_dir() else {}
+        named_by = root / train_split if trained else folder
+        classes = _default_classes(list(trained or files), named_by)
+        if listed and not trained and all(name.isdecimal() for name in files):
+            classes = [str(index) for index in range(max(map(int, files)) + 1)]
+    names = ClassNames(classes)
+    label_of = {name: label for name in files if (label := names.label([name])) is not None}
+    notes = list(listed.notes) if listed else []
+    if unknown := files.keys() - label_of.keys():
+        others = f"not among the model's {len(classes)} classes: {some_of(unknown, 5)}."
+        if not (listed and label_of and all(map(_is_wordnet_id, unknown))):
+            vacant = {name for i, name in enumerate(classes) if i not in label_of.values()}
+            hint = f" Rename or move them. It has no folder for {some_of(vacant, 5)}."
+            raise UsageError(f"{folder} has classes that are {others}{hint * bool(vacant)}")
+        notes.append(f"Left out of {folder}, because they are {others}")
+    items = [file for name in label_of for file in files[name]]
     if not items:
-        raise UsageError(f"The class folders in {root / split} hold no images.")
-    labels = np.repeat([label_of[name] for name in files], [len(found) for found in files.values()])
-    return LabelledImages(np.array(items), labels, list(classes))
+        raise UsageError(f"The class folders in {folder} hold no images.")
+    labels = np.repeat(list(label_of.values()), [len(files[name]) for name in label_of])
+    return LabelledImages(np.array(items), labels, list(classes), tuple(notes))
 
 
-def _default_classes(folder: Path) -> list[str]:
-    names = list(_class_folders(folder))
+def splits_folder(root: Path, split: str) -> Path:
+    """`root`, or the folder within Kaggle's copy of ImageNet that holds the splits."""
+    places = (root, root / "ILSVRC/Data/CLS-LOC", root / "Data/CLS-LOC")
+    return next((place for place in places if (place / split).is_dir()), root)
+
+
+def _by_class(listed: LabelList) -> dict[str, list[str]]:
+    """In the order of class folders, so that each image gets the shifts that it would get there."""
+    files: dict[str, list[str]] = {name: [] for name in sorted(set(listed.names.values()))}
+    for file, name in listed.names.items():
+        files[name].append(file)
+    return files
+
+
+def _in_class_folders(folder: Path) -> dict[str, list[str]]:
+    if not (folders := subfolders(folder)):
+        packed = "Unpack each .tar there into a folder of its name."
+        raise UsageError(
+            f"{folder} has no class folders. Images go in {folder}/<class>/. "
+            f"{packed if any(folder.glob('*.tar')) else WHERE_LISTS_LIE}"
+        )
+    return {name: find_images(path) for name, path in folders.items()}
+
+
+def _default_classes(names: list[str], folder: Path) -> list[str]:
     imagenet = ImageNetInfo().label_names()
     others = sorted(set(names) - set(imagenet))
     if not others:
         return imagenet
-    strays = [name for name in others if not re.fullmatch(r"n\d{8}", name)]
+    strays = [name for name in others if not _is_wordnet_id(name)]
     if strays and len(others) < len(names):
         raise UsageError(
             f"{folder} mixes ImageNet's WordNet ids with other folders ({', '.join(strays[:5])}), "
@@ -99,14 +136,5 @@ def _default_classes(folder: Path) -> list[str]:
     return names
 
 
-def _class_folders(folder: Path) -> dict[str, Path]:
-    if not folder.is_dir():
-        raise UsageError(f"There is no folder {folder}. {MOVE_ROOT}")
-    found = {composed(path.name): path for path in folder.iterdir() if path.is_dir()}
-    if not any(map(is_visible, found)):
-        raise UsageError(f"{folder} has no class folders. Images go in {folder}/<class>/.")
-    return {name: found[name] for name in sorted(filter(is_visible, found))}
-
-
-def composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+def _is_wordnet_id(name: str) -> bool:
+    return re.fullmatch(r"n\d{8}", name) is not None

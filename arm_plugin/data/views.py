@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
-from torchvision.transforms import Compose
+from torchvision.transforms.functional import pil_to_tensor
 
 from arm_plugin.errors import check_integer
+from arm_plugin.ops.gather import roll
 
 
 def draw_shift(limit: int, random: np.random.Generator) -> tuple[int, int]:
@@ -22,28 +24,50 @@ class ShiftedViews:
     """timm's evaluation view, the same view rolled, and a crop beside it.
 
     The crop comes from the same resized image, and is black where it leaves that. Shifts depend on
-    the image's index alone, so all models, batch sizes and rank counts see the same views.
+    the image's index alone, so all models, batch sizes and rank counts see the same views. Without
+    limits there is the evaluation view alone.
     """
 
-    def __init__(self, transform: dict[str, Any], circular_shift: int, crop_shift: int) -> None:
-        check_integer("circular_shift", circular_shift, 1)
-        check_integer("crop_shift", crop_shift, 1)
+    def __init__(
+        self,
+        transform: dict[str, Any],
+        circular_shift: int | None = None,
+        crop_shift: int | None = None,
+    ) -> None:
         self.circular_shift, self.crop_shift = circular_shift, crop_shift
-        self.resize, centre_crop, *finish = create_transform(**transform).transforms
+        if (circular_shift, crop_shift) != (None, None):
+            check_integer("circular_shift", circular_shift or 0, 1)
+            check_integer("crop_shift", crop_shift or 0, 1)
+        self.resize, centre_crop, *_, normalise = create_transform(**transform).transforms
         self.height, self.width = centre_crop.size
-        self.finish = Compose(finish)
+        self.statistics = torch.stack(torch.broadcast_tensors(normalise.mean, normalise.std))
 
     def __call__(self, image: Image.Image, index: int) -> dict[str, Tensor]:
-        random = np.random.default_rng(index)
+        batch = {name: value[None] for name, value in self.packed(image, index).items()}
+        return {name: view[0] for name, view in unpack_views(**batch).items()}
+
+    def packed(self, image: Image.Image, index: int) -> dict[str, Tensor]:
+        """What `unpack_views` needs. As bytes, it is half the size of one view in float32."""
         resized = self.resize(image)
-        centre = self._crop(resized, (0, 0))
-        return {
-            "inputs": centre,
-            "circular": centre.roll(draw_shift(self.circular_shift, random), (1, 2)),
-            "crop": self._crop(resized, draw_shift(self.crop_shift, random)),
-        }
+        packed = {"inputs": self._crop(resized, (0, 0)), "statistics": self.statistics}
+        if self.circular_shift and self.crop_shift:
+            random = np.random.default_rng(index)
+            packed["shift"] = torch.tensor(draw_shift(self.circular_shift, random))
+            packed["crop"] = self._crop(resized, draw_shift(self.crop_shift, random))
+        return packed
 
     def _crop(self, image: Image.Image, shift: tuple[int, int]) -> Tensor:
         top = round((image.height - self.height) / 2) + shift[0]
         left = round((image.width - self.width) / 2) + shift[1]
-        return self.finish(image.crop((left, top, left + self.width, top + self.height)))
+        return pil_to_tensor(image.crop((left, top, left + self.width, top + self.height)))
+
+
+def unpack_views(
+    inputs: Tensor, statistics: Tensor, shift: Tensor | None = None, crop: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The normalised views of a batch from `ShiftedViews.packed`, on the device that it is on."""
+    mean, deviation = statistics.float()[..., None, None].unbind(1)
+    views = {"inputs": (inputs / 255 - mean) / deviation}
+    if shift is not None and crop is not None:
+        views |= {"circular": roll(views["inputs"], shift), "crop": (crop / 255 - mean) / deviation}
+    return views

@@ -21,10 +21,31 @@ ALEXNET = {
     "jpeg_compression": 0.606500,
 }
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+_FULL_SIZE = 50_000
+
+
+def corruption_errors(errors: Mapping[str, float]) -> dict[str, float]:
+    """Each CE in percent, from top-1 errors between 0 and 1. The extra corruptions have none."""
+    return {name: 100 * errors[name] / ALEXNET[name] for name in ALEXNET if name in errors}
 
 
 def mean_corruption_error(errors: Mapping[str, float]) -> float | None:
-    """mCE from errors between 0 and 1. It needs all fifteen, and ignores the extra ones."""
-    if not ALEXNET.keys() <= errors.keys():
-        return None
-    return 100 * sum(errors[name] / alexnet for name, alexnet in ALEXNET.items()) / len(ALEXNET)
+    """mCE, which needs all fifteen."""
+    each = corruption_errors(errors)
+    return sum(each.values()) / len(each) if len(each) == len(ALEXNET) else None
+
+
+def caveats(
+    errors: Mapping[str, float], images: int, is_imagenet: bool, generated: bool = False
+) -> list[str]:
+    """What sets these errors apart from a published mCE."""
+    notes = []
+    if generated:
+        notes.append("The corruptions were generated: not comparable with published mCE.")
+    elif not is_imagenet:
+        notes.append("The classes are not ImageNet's: not comparable with published mCE.")
+    elif images < _FULL_SIZE:
+        notes.append(f"These are {images:,} of ImageNet-C's {_FULL_SIZE:,} images.")
+    if lacking := [name for name in ALEXNET if name not in errors]:
+        notes.append(f"mCE also needs {', '.join(lacking)}.")
+    return notes

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from arm_plugin.errors import CheckpointError, UsageError, check_choice
-from arm_plugin.files import write_whole
+from arm_plugin.errors import CheckpointError, UsageError, check_choice, some_of
+from arm_plugin.files import check_outputs, write_whole
 from arm_plugin.models import layouts
 from arm_plugin.models.weights import read_weights, write_weights
 
@@ -31,12 +31,11 @@ def convert(source: str | Path, target: str | Path, host: str) -> list[str]:
     if target.suffix not in (".safetensors", ".pth", ".pt"):
         raise UsageError(f"{target} must end in .safetensors, .pth or .pt.")
     weights = read_weights(source)
-    if target.exists() and target.samefile(Path(source).expanduser()):
-        raise UsageError(f"{target} is the source itself. Name another file.")
+    check_outputs({"The target": target}, [source])
     layout = layouts.detect(weights)
     if layout is None:
         raise CheckpointError(
-            f"{source} holds {layouts.describe(weights)}. It has {layouts.some_of(weights)}."
+            f"{source} holds {layouts.describe(weights)}. It has {some_of(weights)}."
         )
     if layout.family == "ViT" and host == "mmdet":
         raise UsageError(f"{source} holds a ViT, and mmdet has none. Use --to mmseg or --to timm.")
@@ -75,7 +74,7 @@ def _check_portable(weights: dict[str, Tensor], family: str, source: str | Path,
         foreign.discard("absolute_pos_embed")
     if foreign:
         raise CheckpointError(
-            f"{source} is not a plain {family}: {host} has no place for {layouts.some_of(foreign)}."
+            f"{source} is not a plain {family}: {host} has no place for {some_of(foreign)}."
         )
 
 

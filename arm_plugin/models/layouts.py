@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from arm_plugin.errors import some_of as some_of
+
 Value = TypeVar("Value")
 
 
@@ -47,11 +49,6 @@ _SIGNS = [
 # Hosts compute these themselves, from the window and the input.
 _DERIVED = ("attn_mask", "relative_position_index")
 _CLASSIFIER = ("head.", "head_dist.", "fc.")
-
-
-def some_of(keys: Iterable[str], count: int = 3) -> str:
-    names = sorted(keys)
-    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if names[count:] else "")
 
 
 def under(prefix: str, weights: Mapping[str, Value]) -> dict[str, Value]:

@@ -4,18 +4,23 @@ import difflib
 from typing import Any
 
 import timm
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.data import (
+    IMAGENET_DEFAULT_MEAN,
+    IMAGENET_DEFAULT_STD,
+    ImageNetInfo,
+    infer_imagenet_subset,
+)
 from torch import Tensor
 
+from arm_plugin.catalog import CHECKPOINT_SUFFIXES
 from arm_plugin.errors import CheckpointError, UsageError
 from arm_plugin.models import layouts
 from arm_plugin.models.creation import architecture, create_model
 from arm_plugin.models.loading import load_exactly
 from arm_plugin.models.weights import read_about, read_weights
 
-CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
 # What `create_transform` assumes where a training config is silent.
-_USUAL_TRANSFORM = dict(
+USUAL_TRANSFORM = dict(
     crop_pct=0.875,
     crop_mode="center",
     interpolation="bilinear",
@@ -31,7 +36,7 @@ def load_classifier(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
             f"{name} is an export. Name the model that it came from, with --lock if it had it."
         )
     if not name.endswith(CHECKPOINT_SUFFIXES):
-        return _from_timm_name(name, pretrained)
+        return from_timm_name(name, pretrained)
     weights, about = read_weights(name), read_about(name)
     if "model" not in about:
         raise UsageError(
@@ -52,11 +57,13 @@ def rebuild(
     model = create_model(arguments)
     if weights is not None:
         load_exactly(model, layouts.under("backbone.", weights) or weights, name)
-    transform = _USUAL_TRANSFORM | about["transform"] if "transform" in about else {}
+    transform = USUAL_TRANSFORM | about["transform"] if "transform" in about else {}
     return model, about | dict(transform=transform, trained=weights is not None, notes=[])
 
 
-def _from_timm_name(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
+def from_timm_name(
+    name: str, pretrained: bool, offline_hint: str = " For random weights, add --untrained."
+) -> tuple[Any, dict[str, Any]]:
     if ":" not in name and not timm.is_model(name):
         close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
@@ -67,9 +74,15 @@ def _from_timm_name(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:
         trained = pretrained and (":" in name or bool(known and known.has_weights))
         model = timm.create_model(name, pretrained=trained)
     except Exception as error:  # each release of the hub's client has error types of its own
-        hint = " For random weights, add --untrained." if trained else ""
+        hint = offline_hint if trained else ""
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"Cannot load {name} ({cause}).{hint}") from error
     origin = model.pretrained_cfg.get("description", "")
     notes = [origin] if trained and "without ARM or APS" in origin else []
     return model, dict(transform={}, trained=trained, notes=notes)
+
+
+def timm_classes(model: Any) -> list[str] | None:
+    subset = infer_imagenet_subset(model)
+    imagenets = subset and ImageNetInfo(subset).label_names()
+    return model.pretrained_cfg.get("label_names") or imagenets or None

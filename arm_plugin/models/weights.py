@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -60,18 +60,35 @@ _TENSORS_ONLY = SimpleNamespace(
 
 def read_weights(path: str | Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file or a torch checkpoint, without DDP or compile prefixes."""
+    if not (weights := bare_weights(_read_whole(path))):
+        raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
+    return weights
+
+
+def _read_whole(path: str | Path) -> Any:
     path = Path(path).expanduser()
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint file at {path}.")
     try:
-        content = _read(path)
+        return _read(path)
+    except PermissionError:
+        raise
     except Exception as error:  # a damaged file fails in many ways, by where the damage is
         raise CheckpointError(
-            f"{path} is cut short, damaged or not a checkpoint ({error}). {_first_impression(path)}"
+            f"{path} is cut short, damaged or not a checkpoint ({_damage(path) or error}). "
+            f"{_first_impression(path)}"
         ) from error
-    if not (weights := bare_weights(content)):
-        raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
-    return weights
+
+
+def _damage(path: Path) -> str | None:
+    """For these, torch says "Invalid argument" or "Ran out of input"."""
+    with path.open("rb") as file:
+        start = file.read(2)
+    if not start:
+        return "it is empty"
+    if start == b"PK" and not zipfile.is_zipfile(path):
+        return f"it is truncated after {path.stat().st_size:,} bytes, before its index"
+    return None
 
 
 def bare_weights(content: Any) -> dict[str, Tensor]:
@@ -87,27 +104,61 @@ def bare_weights(content: Any) -> dict[str, Tensor]:
 
 
 def read_about(path: str | Path) -> dict[str, Any]:
-    """What a readable checkpoint from `arm-plugin train` says of its model. Empty for others."""
+    """What a readable checkpoint says of its model, if `arm-plugin train` or mmengine wrote it.
+
+    That is `model`, `transform` and `classes` for a classifier, and else `backbone` and `classes`.
+    """
     path = Path(path).expanduser()
-    if path.suffix == ".safetensors":
-        with safetensors.safe_open(path, "pt") as file:
-            about = json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
-        if about.get("format", FORMAT) > FORMAT:
-            raise CheckpointError(f"{path} has format {about['format']}. Upgrade arm-plugin.")
-        return about
-    meta = _read(path).get("meta")
-    if not isinstance(meta, Mapping) or "TimmClassifier" not in str(meta.get("cfg")):
-        return {}
-    lines = [line for line in ast.parse(meta["cfg"]).body if isinstance(line, ast.Assign)]
-    config = {ast.unparse(line.targets[0]): _literal(line.value) for line in lines}
-    about = {"model": config["model"]["backbone"], **meta.get("dataset_meta", {})}
-    if config.get("val_dataloader"):
-        about["transform"] = config["val_dataloader"]["dataset"]["transform"]
+    if path.suffix != ".safetensors":
+        return read_run(path).about
+    with safetensors.safe_open(path, "pt") as file:
+        about = json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+    if about.get("format", FORMAT) > FORMAT:
+        raise CheckpointError(f"{path} has format {about['format']}. Upgrade arm-plugin.")
     return about
+
+
+class StoredRun(NamedTuple):
+    config: dict[str, Any]
+    about: dict[str, Any]
+    can_resume: bool
+
+
+def read_run(path: str | Path) -> StoredRun:
+    """What a checkpoint of mmengine's holds beside the weights. Empty for other files."""
+    content = _read_whole(path)
+    meta = content.get("meta") if isinstance(content, Mapping) else None
+    if not isinstance(meta, Mapping):
+        return StoredRun({}, {}, False)
+    config, about = _parse_config(str(meta.get("cfg"))), {}
+    data, model = meta.get("dataset_meta"), config.get("model")
+    if isinstance(data, Mapping) and isinstance(data.get("classes"), list | tuple):
+        about["classes"] = list(data["classes"])
+    if isinstance(model, dict) and model.get("type") == "TimmClassifier":
+        about["model"] = model["backbone"]
+        if transform := (config.get("val_dataloader") or {}).get("dataset", {}).get("transform"):
+            about["transform"] = transform
+    elif isinstance(model, dict) and isinstance(model.get("backbone"), dict):
+        about["backbone"] = model["backbone"]
+    can_resume = {"optimizer", "message_hub"} <= content.keys() and {"epoch", "iter"} <= meta.keys()
+    return StoredRun(config, about, can_resume)
+
+
+def _parse_config(text: str) -> dict[str, Any]:
+    try:
+        lines = [line for line in ast.parse(text).body if isinstance(line, ast.Assign)]
+    except SyntaxError:  # another project's config, with objects printed into it
+        return {}
+    return {ast.unparse(line.targets[0]): _literal(line.value) for line in lines}
 
 
 def _literal(node: ast.expr) -> Any:
     """A value of the config that mmengine stores as Python source, read without running it."""
+    if isinstance(node, ast.Call) and node.args:  # keys that are no names: dict({"a.b": 1})
+        return _literal(node.args[0]) if isinstance(node.args[0], ast.Dict) else None
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {key.value: _literal(value) for key, value in pairs if isinstance(key, ast.Constant)}
     if isinstance(node, ast.Call):
         return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.List | ast.Tuple):

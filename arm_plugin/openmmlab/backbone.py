@@ -12,11 +12,11 @@ from mmengine.model.weight_init import PretrainedInit, update_init_info
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from arm_plugin.errors import CheckpointError
+from arm_plugin.errors import CheckpointError, some_of
 from arm_plugin.models import layouts
-from arm_plugin.models.layouts import some_of
 from arm_plugin.models.loading import fit_arm
 from arm_plugin.openmmlab.sources import fetch_weights
+from arm_plugin.training.console import say
 
 _PRETRAINED = ("Pretrained", "Pretrained_Part", PretrainedInit)
 _COUNTERS = ("num_batches_tracked", "relative_position_index")
@@ -147,4 +147,4 @@ class Backbone(BaseModule):
                 f"They were trained without ARM, so it starts closed in {closed} blocks and "
                 "still needs fine-tuning."
             )
-        print_log(" ".join(parts), "current")
+        say(" ".join(parts))

@@ -8,7 +8,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
-from arm_plugin.errors import CheckpointError
+from arm_plugin.errors import CheckpointError, some_of
 from arm_plugin.models import layouts
 from arm_plugin.models.weights import bare_weights, read_weights
 from arm_plugin.openmmlab.backbone import Backbone
@@ -45,7 +45,7 @@ class StartingWeightsHook(Hook):
         given = set(weights)
         if runner.cfg.get("resume") and (differing := own - given):
             raise CheckpointError(
-                f"This checkpoint is of another model: it lacks {layouts.some_of(differing)}. "
+                f"This checkpoint is of another model: it lacks {some_of(differing)}. "
                 "To start from its weights, use load_from instead of resuming."
             )
         fits = not own.isdisjoint(given)

@@ -1,5 +1,6 @@
 """Checkpoints that survive a kill at any moment."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from timm.utils import unwrap_model
 from arm_plugin.files import write_whole
 from arm_plugin.models.creation import architecture
 from arm_plugin.models.weights import read_weights, write_weights
+from arm_plugin.training.workdir import WorkDir
 
 
 @CheckpointLoader.register_scheme(prefixes=r"(?!\w+://).*\.safetensors$")
@@ -48,21 +50,15 @@ class SafeCheckpointHook(CheckpointHook):
         super().__init__(**kwargs)
 
     def before_run(self, runner: Runner) -> None:
-        if runner.cfg.get("resume") and is_main_process():
-            self._mend_pointer(Path(runner.work_dir))
+        # The hosts' own tools resume from the pointer alone.
+        if runner.cfg.get("resume") and not runner._load_from and is_main_process():
+            folder = WorkDir.of(runner.cfg)
+            pointer = folder.path / "last_checkpoint"
+            if last := folder.last_checkpoint():
+                write_whole(pointer, os.fsencode(last))
+            else:
+                pointer.unlink(missing_ok=True)
         barrier()
-
-    def _mend_pointer(self, work_dir: Path) -> None:
-        """`last_checkpoint` is empty after a kill during its write, and wrong after a move."""
-        pointer = work_dir / "last_checkpoint"
-        folder = Path(self.out_dir) / work_dir.name if self.out_dir else work_dir
-        saved = list(folder.glob(self.filename_tmpl.format("[0-9]*")))
-        named = Path(pointer.read_text().strip()).name if pointer.exists() else ""
-        if saved:
-            last = max(saved, key=lambda file: (file.name == named, file.stat().st_mtime_ns))
-            write_whole(pointer, bytes(last.absolute()))
-        elif not named:
-            pointer.unlink(missing_ok=True)
 
     @contextmanager
     def _removing_last(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from timm.data import Mixup
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import Tensor
 
+from arm_plugin.data.views import unpack_views
 from arm_plugin.errors import CheckpointError, UsageError, check_integer
 from arm_plugin.metrics.classification import in_top_k, same_class
 from arm_plugin.models.creation import create_model
@@ -78,6 +79,9 @@ class TimmClassifier(BaseModel):
     def forward(
         self, inputs: Tensor, labels: Tensor | None = None, mode: str = "tensor", **views: Tensor
     ) -> Any:
+        if "statistics" in views:
+            views = unpack_views(inputs, **views)
+            inputs = views.pop("inputs")
         if mode == "tensor" or labels is None:
             return self._logits(inputs)
         if mode == "predict":

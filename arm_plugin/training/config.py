@@ -51,6 +51,12 @@ def _read(path: Path) -> Config:
     return config
 
 
+def config_files(config: Config) -> list[Path]:
+    """The config's file and its bases. mmengine puts the name of each above its text."""
+    named = [line for line in (config.text or "").splitlines() if line.endswith(".py")]
+    return [Path(name) for name in (config.filename, *named) if name and os.path.lexists(name)]
+
+
 def import_modules(config: Config) -> None:
     host = config.get("default_scope")
     if host in ("mmdet", "mmseg"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import get_dist_info
+from mmengine.dist import get_dist_info, sync_random_seed
 from mmengine.logging import print_log
 from mmengine.registry import DATA_SAMPLERS, DATASETS
 from PIL import Image
@@ -20,8 +20,7 @@ from arm_plugin.data.digits import read_digits
 from arm_plugin.data.images import UnreadableImage
 from arm_plugin.data.labelled import LabelledImages, read_class_folders
 from arm_plugin.data.views import ShiftedViews
-from arm_plugin.errors import UsageError, check_choice
-from arm_plugin.models.layouts import some_of
+from arm_plugin.errors import UsageError, check_choice, some_of
 
 UNREADABLE = -1  # the label of an evaluation image that could not be opened
 MOST_UNREADABLE_IN_A_ROW = 20
@@ -34,7 +33,7 @@ _ONLY_FLIPS = dict(
 class ClassificationDataset(Dataset[dict[str, Any]]):
     """`transform` holds the arguments of timm's `create_transform`.
 
-    With `shifts`, the limits of `ShiftedViews`, this is an evaluation set.
+    With `shifts`, the limits of `ShiftedViews` or an empty dict, this is an evaluation set.
     """
 
     def __init__(
@@ -45,7 +44,8 @@ class ClassificationDataset(Dataset[dict[str, Any]]):
     ) -> None:
         self.images = images
         self.metainfo = {"classes": images.classes}
-        self.views = ShiftedViews(transform, **shifts) if shifts else None
+        evaluates = shifts is not None and not transform.get("is_training")
+        self.views = ShiftedViews(transform, **shifts or {}) if evaluates else None
         self.transform = create_transform(**transform)
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class ClassificationDataset(Dataset[dict[str, Any]]):
         if self.views is not None:
             image = self._open(index)
             label = UNREADABLE if image is None else int(self.images.labels[index])
-            return {**self.views(image or Image.new("RGB", (8, 8)), index), "labels": label}
+            return {**self.views.packed(image or Image.new("RGB", (8, 8)), index), "labels": label}
         for step in range(MOST_UNREADABLE_IN_A_ROW):
             other = (index + step) % len(self)
             if image := self._open(other):
@@ -75,7 +75,7 @@ class ClassificationDataset(Dataset[dict[str, Any]]):
 
 @DATASETS.register_module()
 class ClassFolders(ClassificationDataset):
-    """``data_root/split/<class>/<image>``."""
+    """``data_root/split/<class>/<image>``, or a flat split with a list of labels."""
 
     def __init__(
         self,
@@ -87,6 +87,8 @@ class ClassFolders(ClassificationDataset):
     ) -> None:
         root = Path(data_root).expanduser()
         images = read_class_folders(root, split, train_split, classes)
+        for note in images.notes:
+            print_log(note, "current", logging.WARNING)
         if absent := set(images.classes) - {images.classes[label] for label in set(images.labels)}:
             message = f"{root / split} has no images of {some_of(absent)}. No label is renumbered."
             print_log(message, "current", logging.WARNING)
@@ -97,9 +99,11 @@ class ClassFolders(ClassificationDataset):
 class Cifar10Images(ClassificationDataset):
     """The "val" split is a fixed tenth of the official training set, and "train" is the rest."""
 
-    def __init__(self, data_root: str, split: str, **kwargs: Any) -> None:
+    def __init__(
+        self, data_root: str, split: str, classes: Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
         check_choice("split", split, ("train", "val", "test"))
-        images = read_cifar10(Path(data_root).expanduser(), train=split != "test")
+        images = read_cifar10(Path(data_root).expanduser(), split != "test", classes)
         if split != "test":
             images = images.hold_out(len(images) // 10)[split == "val"]
         super().__init__(images.in_memory(_CIFAR_SIDE), **kwargs)
@@ -138,7 +142,8 @@ class RepeatedAugmentationSampler(RepeatAugSampler):
     def __init__(self, dataset: Sized, num_repeats: int = 3, seed: int | None = None) -> None:
         rank, world_size = get_dist_info()
         super().__init__(dataset, world_size, rank, num_repeats=num_repeats, selected_round=0)
-        self.seed = seed or 0
+        # With diff_rank_seed mmengine passes none, and its own samplers draw one so.
+        self.seed = sync_random_seed() if seed is None else seed
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(self.seed + epoch)  # timm seeds its shuffle with the epoch alone

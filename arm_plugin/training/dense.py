@@ -1,19 +1,19 @@
 """What a launch adds for detectors and segmenters. It reads configs, and imports no host."""
 
-import json
-import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
-from mmengine.device import get_device
-from mmengine.logging import print_log
-from mmengine.registry import DATASETS
 from mmengine.runner import Runner
+from PIL import Image
 
-from arm_plugin.errors import UsageError
-from arm_plugin.models.layouts import some_of
+from arm_plugin.errors import UsageError, some_of
+from arm_plugin.files import is_same_file
 from arm_plugin.training.config import sections
+
+_LABEL_MAPS = 32  # how many are looked at
 
 
 def add_tta(config: Config) -> None:
@@ -27,16 +27,15 @@ def draw_predictions(config: Config, folder: str) -> None:
     hook = config.get("default_hooks", {}).get("visualization")
     if not hook:
         raise UsageError("--show-dir needs default_hooks.visualization, as in coco/ and ade20k/.")
+    for dataset in (part for part in sections(config.test_dataloader) if "data_prefix" in part):
+        for prefix in dataset.data_prefix.values():
+            if is_same_file(folder, Path(dataset.get("data_root") or "", prefix)):
+                raise UsageError(f"--show-dir {folder} holds the images. Name another folder.")
     hook.update(draw=True, interval=1)
     if config.get("default_scope") == "mmdet":
         hook.test_out_dir = str(Path(folder).absolute())
     else:
         config.visualizer.save_dir = folder
-
-
-def check_amp(config: Config) -> None:
-    if config.get("default_scope") == "mmdet" and get_device() == "cpu":
-        raise UsageError("--amp needs a GPU for a detector: mmcv's CPU operators have no bfloat16.")
 
 
 def check_batch(runner: Runner) -> None:
@@ -48,48 +47,53 @@ def check_batch(runner: Runner) -> None:
         raise UsageError("UperNet's BatchNorm needs train_dataloader.batch_size of 2 or more.")
 
 
-def check_classes(config: Config, split: str) -> None:
-    """mmdet drops the categories that a config does not name, and renumbers the rest in silence."""
-    for dataset in sections(config.get(f"{split}_dataloader")):
-        if dataset.get("type") == "CocoDataset":
-            classes = list(dataset.get("metainfo", {}).get("classes") or _coco_classes())
-            if not dataset.get("backend_args") and "://" not in (dataset.get("data_root") or ""):
-                _check_categories(Path(dataset.get("data_root") or "", dataset.ann_file), classes)
-            _check_heads(config.model.get("roi_head"), len(classes))
-        elif classes := dataset.get("metainfo", {}).get("classes"):
-            heads = [config.model.get(name) for name in ("decode_head", "auxiliary_head")]
-            _check_heads(heads, len(classes))
+def check_label_maps(dataset: Any) -> None:
+    """On a GPU, a label past the last class ends in an assertion that names nothing."""
+    if not hasattr(dataset, "reduce_zero_label") or not dataset.metainfo.get("classes"):
+        return
+    count = len(dataset.metainfo["classes"])
+    for index in range(0, len(dataset), max(len(dataset) // _LABEL_MAPS, 1)):
+        path = dataset.get_data_info(index).get("seg_map_path")
+        if not path or dataset.label_map or not _decodes(path):
+            continue
+        with Image.open(path) as image:
+            values = set(np.unique(np.asarray(image)).tolist()) - {dataset.ignore_index}
+        if (largest := max(values, default=0)) - dataset.reduce_zero_label >= max(count, 2):
+            raise UsageError(f"{path} holds the label {largest}, and there are {count} classes.")
 
 
-def _coco_classes() -> tuple[str, ...]:
-    return DATASETS.get("mmdet.CocoDataset").METAINFO["classes"]
+def check_validation_files(runner: Runner) -> None:
+    """Unlike training, a host's validation ends at a file that it cannot read."""
+    dataset = runner.val_dataloader.dataset
+    if not hasattr(dataset, "get_data_info"):
+        return
+    indices = range(runner.rank, len(dataset), runner.world_size)
+    entries = [dataset.get_data_info(index) for index in indices]
+    files = [[e[key] for key in ("img_path", "seg_map_path") if e.get(key)] for e in entries]
+    with ThreadPoolExecutor() as pool:
+        doubts = list(pool.map(_doubt, files))
+    for index, doubt in zip(indices, doubts, strict=True):
+        try:
+            if doubt:
+                dataset[index]  # the host's decoder has the last word
+        except Exception as error:  # mmcv asserts, and each decoder has error types of its own
+            raise UsageError(f"Validation would fail: {doubt} cannot be read ({error}).") from error
+    for metric in runner.val_evaluator.metrics:
+        known = getattr(getattr(metric, "_coco_api", None), "imgs", None)
+        if known and (strange := [e["img_path"] for e in entries if e["img_id"] not in known]):
+            raise UsageError(f"val_evaluator.ann_file does not list {some_of(strange)}.")
 
 
-def _check_categories(path: Path, classes: list[str]) -> None:
-    if not path.is_file():
-        raise UsageError(f"There are no annotations at {path}. Set --data-root.")
+def _doubt(files: list[Any]) -> str | None:
+    usual = (str(file) for file in files if str(file).lower().endswith((".jpg", ".jpeg", ".png")))
+    return next((file for file in usual if "://" not in file and not _decodes(file)), None)
+
+
+def _decodes(path: str) -> bool:
     try:
-        # The hook drops each annotation as it is read: COCO's would take gigabytes.
-        content = json.loads(path.read_text(), object_hook=lambda o: None if "bbox" in o else o)
-        names = [category["name"] for category in content["categories"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is not a COCO annotation file ({error!r}).") from error
-    if [name for name in names if name in classes] != classes:
-        absent = set(classes) - set(names)
-        fault = f"lacks the classes {some_of(absent)}" if absent else "orders the classes otherwise"
-        raise UsageError(
-            f"{path} {fault}. Give each dataset metainfo=dict(classes=…) in the file's order: "
-            f"{', '.join(map(repr, names[:10]))}{', …' if len(names) > 10 else ''}"
-        )
-    if unused := set(names) - set(classes):
-        message = f"The config leaves out the classes {some_of(unused)} of {path}."
-        print_log(message, "current", logging.WARNING)
-
-
-def _check_heads(heads: Any, count: int) -> None:
-    for head in sections(heads):
-        if head.get("num_classes", count) != count:
-            raise UsageError(
-                f"The data has {count} classes and {head.get('type')} {head.num_classes}. "
-                "Set num_classes in every head."
-            )
+        with Image.open(path) as image:
+            image.draft(None, (8, 8))  # a JPEG then decodes at an eighth of its size
+            image.load()
+    except Exception:  # each decoder has error types of its own
+        return False
+    return True

@@ -33,6 +33,13 @@ class ClassificationHook(Hook):
     def before_train(self, runner: Runner) -> None:
         loader = runner.train_dataloader
         _check_classes(runner, loader.dataset.metainfo["classes"])
+        if runner.val_loop is not None:
+            trained, scored = (each.dataset.metainfo for each in (loader, runner.val_dataloader))
+            if any(a != b for a, b in zip(trained["classes"], scored["classes"], strict=False)):
+                raise UsageError(
+                    "train_dataloader and val_dataloader order the classes otherwise. Give both "
+                    "data sets the same `classes`."
+                )
         if unwrap_model(runner.model).mixup and loader.batch_size % 2:
             raise UsageError(f"Mixup needs an even batch_size, not {loader.batch_size}.")
 

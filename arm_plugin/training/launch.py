@@ -1,27 +1,34 @@
 """Starts a training or test run as OpenMMLab's tools do, on GPUs or on CPUs."""
 
-import gc
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Collection
+from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 from mmengine.config import Config
-from mmengine.device import get_device
+from mmengine.hooks import Hook
 from mmengine.model import BaseModule
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
 from arm_plugin.errors import UsageError
-from arm_plugin.models.creation import architecture
 from arm_plugin.models.loading import load_exactly
-from arm_plugin.models.weights import read_weights
-from arm_plugin.training import dense
-from arm_plugin.training.config import import_modules, sections
-
-_SIGNS_OF_A_RUN = ("last_checkpoint", "epoch_*.pth", "iter_*.pth")
+from arm_plugin.training import (
+    corruptions,
+    dense,
+    dense_classes,
+    precision,
+    preflight,
+    ranks,
+    resuming,
+    schedule,
+    tested,
+)
+from arm_plugin.training.config import config_files, import_modules, sections
+from arm_plugin.training.console import say, warn
+from arm_plugin.training.rehearsal import rehearse
+from arm_plugin.training.runner import describe, opened, write_config
+from arm_plugin.training.workdir import WorkDir
 
 
 def train(
@@ -29,38 +36,104 @@ def train(
     work_dir: str | None = None,
     launcher: str = "none",
     resume: str | None = None,
-    amp: bool = False,
+    amp: bool | str = False,
     auto_scale_lr: bool = False,
+    check: bool = False,
+    verbose: bool = True,
 ) -> Path:
-    """Train, and return the folder of the results. `resume` is a checkpoint or "auto"."""
-    _place(config, work_dir)
-    if amp:
-        dense.check_amp(config)
-        on_cpu = get_device() == "cpu"
-        config.optim_wrapper.type = "CpuAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"
+    """Train, and return the folder of the results.
+
+    `resume` is a checkpoint or "auto". `check` only rehearses the run, and leaves the folder alone.
+    """
+    place = _place(config, work_dir)
+    folder, dtype = WorkDir.of(config), precision.choose(config, amp)
+    precision.for_training(config, dtype)
     if auto_scale_lr:
         if "base_batch_size" not in config.get("auto_scale_lr", {}):
             raise UsageError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         config.auto_scale_lr.enable = True
-    if resume is not None:
-        _resume(config, resume)
+    config.setdefault("default_hooks", {}).setdefault("divergence", dict(type="DivergenceHook"))
     import_modules(config)
-    dense.check_classes(config, "train")
-    dense.check_classes(config, "val")
-    with _runner(config, launcher) as runner:
+    with ranks.started(config, launcher) as notes, ExitStack() as stack:
+        if check:
+            ranks.on_first_rank(folder.check_free)
+            config.work_dir = stack.enter_context(tempfile.TemporaryDirectory())
+            config.default_hooks.checkpoint = None
+        else:
+            notes += ranks.on_first_rank(lambda: stack.enter_context(folder.locked()))
+        start = resuming.prepare(config, resume, folder)
+        notes += start.notes + dense_classes.check_classes(config, "train")
+        notes += dense_classes.check_classes(config, "val")
+        if resume and not start.checkpoint:
+            notes.append(f"{place} holds no checkpoint to resume from, so the run starts afresh.")
+        runner = stack.enter_context(opened(config, verbose, notes))
+        say(describe(runner, dtype))
         dense.check_batch(runner)
-        backbone = getattr(unwrap_model(runner.model), "backbone", None)
-        if config.get("resume") and isinstance(backbone, BaseModule):
-            backbone._is_init = True  # no download of weights that the checkpoint replaces
-        loader = runner.train_dataloader
-        if len(loader) == 0:
-            raise UsageError(
-                f"{len(loader.dataset)} training images do not fill one batch of "
-                f"{loader.batch_size} on each of {runner.world_size} ranks. Lower it with "
-                "--cfg-options train_dataloader.batch_size=N."
-            )
-        runner.train()
-    return Path(config.work_dir)
+        _check_size(runner)
+        if start.checkpoint:
+            runner._load_from = start.checkpoint
+            backbone = getattr(unwrap_model(runner.model), "backbone", None)
+            if isinstance(backbone, BaseModule):
+                backbone._is_init = True  # no download of weights that the checkpoint replaces
+        runner.register_hook(_Departure(folder, start, check))
+        if check:
+            rehearse(runner, folder)
+        else:
+            runner.train()
+    return place
+
+
+def _check_size(runner: Runner) -> None:
+    loader = runner.train_dataloader
+    if len(loader) == 0:
+        raise UsageError(
+            f"{len(loader.dataset)} training images do not fill one batch of "
+            f"{loader.batch_size} on each of {runner.world_size} ranks. Lower it with "
+            "--cfg-options train_dataloader.batch_size=N."
+        )
+
+
+class _Departure(Hook):
+    """Once the weights are loaded: the last checks, and only then a change to the folder."""
+
+    priority = "LOW"  # after the configs' checks, and before the checkpoint hook
+
+    def __init__(self, folder: WorkDir, start: resuming.Start, only_checks: bool) -> None:
+        self.folder, self.start, self.only_checks = folder, start, only_checks
+
+    def before_train(self, runner: Runner) -> None:
+        checkpoint, folder = self.start.checkpoint, self.folder
+        continues = ranks.on_first_rank(lambda: folder.goes_on_from(checkpoint))
+        resuming.check_classes(runner, self.start)
+        _describe_data(runner)
+        if runner.iter < runner.max_iters:
+            warn(*preflight.check_run(runner, folder, continues), *schedule.misfits(runner))
+            warn(*resuming.replay_notes(runner) if checkpoint else ())
+        else:
+            say("The run is finished already.")
+        if self.only_checks:
+            if folder.results() and not continues:
+                say(f"{folder.path} holds an earlier run, which would move into a subfolder.")
+            return
+        if not continues:
+            staying = config_files(runner.cfg) + [Path(each) for each in [checkpoint] if each]
+            if moved := ranks.on_first_rank(lambda: folder.set_aside(runner.timestamp, staying)):
+                say(f"The earlier run in this work directory has moved to {moved}")
+        resuming.adopt_best(runner, folder)
+        write_config(runner)
+        say(f"Log: {runner.logger.log_file}")
+
+
+def _describe_data(runner: Runner) -> None:
+    loader = runner.train_dataloader
+    classes = getattr(loader.dataset, "metainfo", {}).get("classes")
+    parts = [f"{len(loader.dataset):,} training images"]
+    parts += [f"{len(runner.val_dataloader.dataset):,} for validation"] if runner.val_loop else []
+    parts += [f"{len(classes):,} classes"] if classes else []
+    batch = runner.world_size * preflight.batch_size(loader)
+    say(f"Data: {', '.join(parts)}. Schedule: {runner.max_iters:,} steps of {batch:,} images.")
+    if runner._load_from:
+        say(f"Weights: {runner._load_from}")
 
 
 def test(
@@ -68,81 +141,46 @@ def test(
     checkpoint: str,
     work_dir: str | None = None,
     launcher: str = "none",
-    amp: bool = False,
+    amp: bool | str = False,
     tta: bool = False,
     show_dir: str | None = None,
+    imagenet_c: str | None = None,
+    chosen: Collection[str] = (),
+    verbose: bool = True,
 ) -> dict[str, float]:
+    """Evaluate a checkpoint or a timm name's weights, on the test set or on `imagenet_c`.
+
+    The backbone is built as the checkpoint was trained, but for the config's keys in `chosen`.
+    """
     _place(config, work_dir)
-    weights = read_weights(checkpoint)
     config.load_from, config.resume = None, False
-    if "backbone" in config.model:  # no download of weights that we replace
-        config.model.backbone = architecture(config.model.backbone)
-    if amp:
-        dense.check_amp(config)
+    if dtype := precision.choose(config, amp):
         config.test_cfg.fp16 = True
+    folders = corruptions.find_folders(config, imagenet_c) if imagenet_c else None
     import_modules(config)
-    dense.check_classes(config, "test")
-    if tta:
-        dense.add_tta(config)
-    if show_dir is not None:
-        dense.draw_predictions(config, show_dir)
-    with _runner(config, launcher) as runner:
-        load_exactly(unwrap_model(runner.model), weights, checkpoint)
+    with ranks.started(config, launcher) as notes, ExitStack() as stack:
+        subject = tested.prepare(config, checkpoint, chosen)
+        notes += subject.notes
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        notes += dense_classes.follow_classes(config, subject.classes, scratch)
+        if tta:
+            dense.add_tta(config)
+        if show_dir is not None:
+            dense.draw_predictions(config, show_dir)
+        runner = stack.enter_context(opened(config, verbose, notes))
+        load_exactly(unwrap_model(runner.model), subject.weights, checkpoint, subject.cure)
+        say(describe(runner, dtype), f"Weights: {checkpoint}", f"Log: {runner.logger.log_file}")
+        stack.enter_context(precision.for_testing(dtype))
+        if folders:
+            return corruptions.measure(runner, folders, subject.classes, dtype)
+        # Not in the config, which mmengine takes seconds to format with a thousand names in it.
+        for dataset in sections(runner._test_dataloader):
+            if dataset.get("type") in tested.FOLDER_SETS and subject.classes:
+                dataset["classes"] = subject.classes
         return runner.test()
 
 
-def _place(config: Config, work_dir: str | None) -> None:
-    source = Path(config.filename)
-    config.work_dir = work_dir or config.get("work_dir") or f"work_dirs/{source.stem}"
-    # mmengine writes the resolved config into the work directory under the source's name.
-    if Path(config.work_dir, source.name).resolve() == source.resolve():
-        backup = source.with_suffix(".py.orig")
-        if not backup.exists():
-            shutil.copy(source, backup)
-
-
-def _resume(config: Config, checkpoint: str) -> None:
-    if checkpoint != "auto":
-        if checkpoint.endswith(".safetensors"):
-            raise UsageError(
-                f"{checkpoint} holds no optimiser state. Resume from a .pth file, or start from "
-                f"these weights with --cfg-options load_from={checkpoint}"
-            )
-        read_weights(checkpoint)  # names a missing or damaged file before anything starts
-        config.resume, config.load_from = True, checkpoint
-    elif any(any(Path(config.work_dir).glob(name)) for name in _SIGNS_OF_A_RUN):
-        config.resume, config.load_from = True, None
-    # With nothing saved yet the run starts as configured, from its `load_from` if it has one.
-
-
-@contextmanager
-def _runner(config: Config, launcher: str) -> Iterator[Runner]:
-    if launcher == "none" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("Several ranks would each train alone. Add --launcher pytorch.")
-    config.launcher = launcher
-    if launcher != "none" and get_device() == "cpu":
-        _start_cpu_ranks(config, launcher)
-    runner = Runner.from_cfg(config)
-    yield runner
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        # The wrapper would keep the group's threads alive, and they can abort Python's exit.
-        runner.model = unwrap_model(runner.model)
-        gc.collect()
-        torch.distributed.destroy_process_group()
-
-
-def _start_cpu_ranks(config: Config, launcher: str) -> None:
-    """mmengine's launchers, its default wrapper and SyncBN assume CUDA."""
-    if launcher != "pytorch":
-        raise UsageError(f"--launcher {launcher} needs GPUs. CPU ranks run under torchrun.")
-    torch.distributed.init_process_group("gloo")
-    for section in sections(config.model):
-        if section.get("type") == "SyncBN":
-            section["type"] = "BN"
-    config.model_wrapper_cfg = dict(
-        type="MMDistributedDataParallel",
-        device_ids=None,
-        broadcast_buffers=False,
-        find_unused_parameters=config.get("find_unused_parameters", False),
-    )
+def _place(config: Config, work_dir: str | None) -> Path:
+    stem = Path(config.filename).stem
+    config.work_dir = work_dir or config.get("work_dir") or f"work_dirs/{stem}"
+    return Path(config.work_dir)

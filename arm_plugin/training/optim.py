@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from mmengine.device import get_device
 from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from timm.optim import create_optimizer_v2
@@ -25,11 +26,14 @@ class TimmOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         return OPTIM_WRAPPERS.build(wrapper, default_args={"optimizer": optimizer})
 
 
-@OPTIM_WRAPPERS.register_module()
-class CpuAmpOptimWrapper(OptimWrapper):
+@OPTIM_WRAPPERS.register_module(["BFloat16OptimWrapper", "CpuAmpOptimWrapper"])
+class BFloat16OptimWrapper(OptimWrapper):
     """bfloat16 autocast, which needs no loss scaling. mmengine's own wrapper refuses a CPU."""
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[Any]:
-        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
+        with super().optim_context(model), torch.autocast(get_device(), torch.bfloat16):
             yield
+
+
+CpuAmpOptimWrapper = BFloat16OptimWrapper  # the name in stored configs

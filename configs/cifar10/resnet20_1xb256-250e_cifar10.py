@@ -6,5 +6,12 @@ _base_ = [
 
 model = dict(
     type="TimmClassifier",
-    backbone=dict(model_name="resnet20_cifar", blur=1, padding_mode="circular"),
+    backbone=dict(
+        model_name="resnet20_cifar",
+        blur=1,
+        padding_mode="circular",
+        # As in the APS authors' code.
+        blur_border="reflect",
+        zero_init_last=False,
+    ),
 )

@@ -139,6 +139,15 @@ def test_folders_answer_to_ids_words_and_indices():
     assert ClassNames(["1", "0"]).label(["0"]) == 1
 
 
+def test_an_exact_name_wins(tmp_path):
+    names = ["A", "A-", "a", "A_", "B b", "B_b", "0", "c, d", "c"]
+    assert [ClassNames(names).label([name]) for name in names] == list(range(len(names)))
+    assert ClassNames(names).label(["b-b"]) is None and ClassNames(["A"]).label(["A-"]) is None
+    assert ClassNames(["1", "2"]).label(["0"]) is None
+    known.save(known.squares(3), tmp_path, ["A/a.png", "A-/a.png", "a/a.png"])
+    assert audit(known.colour_classifier, tmp_path).models[0]["accuracy"]["value"] == 1
+
+
 def test_folders_that_match_no_class_are_named(tmp_path):
     known.save(known.squares(3), tmp_path, ["red/a.png", "lime/a.png", "blue/a.png"])
     (some,) = audit(known.colour_classifier, tmp_path, classes=["red", "green", "blue"]).models

@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from arm_plugin import GridLock, audit
 from arm_plugin.cli.main import main
 from tests.cli.test_main import WITHOUT
-from tests.training.commands import SMALL_RESNET, arm_plugin, figures, run
+from tests.training.commands import SMALL_RESNET, command, figures, run
 
 
 @pytest.fixture(autouse=True)
@@ -47,21 +48,21 @@ def test_an_exported_file_is_sent_back_to_its_model(capsys):
 
 
 def test_fail_below(capsys, monkeypatch):
-    command = ["audit", "resnet20_cifar_aps", "--no-ood", "--fail-below"]
-    assert main([*command, "circular=1"]) == 0
+    words = ["audit", "resnet20_cifar_aps", "--no-ood", "--fail-below"]
+    assert main([*words, "circular=1"]) == 0
     monkeypatch.setattr(timm.models.ResNet, "forward", lambda _, x: torch.randn(len(x), 10))
-    assert main([*command, "crop=0.9", "--fail-below", "0"]) == 3
+    assert main([*words, "crop=0.9", "--fail-below", "0"]) == 3
     assert "crop consistency is 0." in capsys.readouterr().err
     with pytest.raises(SystemExit):
-        main([*command, "95"])
+        main([*words, "95"])
     assert "share from 0 to 1" in capsys.readouterr().err
 
 
 def test_a_checkpoint_that_we_trained_brings_its_classes_and_preprocessing(folders):
     place = ["--work-dir", "run", "--data-root", folders, "--cfg-options", *SMALL_RESNET]
-    arm_plugin("train", "imagenet/resnet18-aps", *place, "model.backbone.blur=3")
+    command("train", "imagenet/resnet18-aps", *place, "model.backbone.blur=3")
     config = "run/resnet18-aps_8xb32-90e_in1k.py"
-    tested = figures(arm_plugin("test", config, "run/last.safetensors"))
+    tested = figures(command("test", config, "run/last.safetensors"))
     models = ["run/last.safetensors", "run/epoch_2.pth", config, "run/epoch_2.pth"]
     entries = audited(*models, "--images", folders / "val")["models"]
     assert entries[0]["accuracy"]["value"] == pytest.approx(tested["accuracy/top1"] / 100, abs=1e-3)
@@ -70,6 +71,7 @@ def test_a_checkpoint_that_we_trained_brings_its_classes_and_preprocessing(folde
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_pretrained_name_on_real_class_folders(real_data):
     options = ["--images", real_data / "imagenet", "--limit", 20, "--shifts", 1, "--no-ood"]
     stock, ours = audited(
@@ -106,6 +108,7 @@ def test_a_mistake_ends_in_one_line(arguments, cause, capsys, tmp_path):
     assert line.startswith("arm-plugin: error: ") and cause in line
 
 
+@pytest.mark.exhaustive
 def test_without_its_extra_it_says_what_to_install():
     script = WITHOUT.format("skimage")
     assert "arm-plugin[audit]" in run(
@@ -113,8 +116,11 @@ def test_without_its_extra_it_says_what_to_install():
     )
 
 
-def test_it_prints_to_a_stream_without_greek():
-    assert "measure ? by layer" in arm_plugin("audit", "--help", PYTHONIOENCODING="ascii")
+def test_it_prints_to_a_stream_without_greek(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    with pytest.raises(SystemExit):
+        main(["audit", "--help"])
+    assert b"measure ? by layer" in sys.stdout.buffer.getvalue()
 
 
 def test_lock_is_what_a_user_gets_from_gridlock():

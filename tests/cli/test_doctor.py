@@ -49,6 +49,7 @@ def test_other_faults_are_explained(error, cause, cure):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_missing_libgl_is_named_and_leaves_timm_working(tmp_path):
     (tmp_path / "cv2.py").write_text(f"raise ImportError({LIBGL!r})")
     broken = dict(PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", cwd=tmp_path)

@@ -40,7 +40,9 @@ def test_the_earlier_file_stays(target, status, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(os, "fsync", fail)
     assert main(COMMANDS[target].split()) == status
+    named = "swin-arm.py" if target == "last.safetensors" else target  # what a run writes first
     message = capsys.readouterr().err.splitlines()[-1]
-    assert "interrupted" in message or ("No space left" in message and target in message)
-    assert (tmp_path / target).read_bytes() == b"earlier"
+    assert "interrupted" in message or ("No space left" in message and named in message)
+    (kept,) = tmp_path.glob(f"run_*/{target}" if target == "last.safetensors" else target)
+    assert kept.read_bytes() == b"earlier"
     assert not [*tmp_path.glob(".*partial"), *tmp_path.glob("epoch_*")]

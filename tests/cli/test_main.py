@@ -17,6 +17,7 @@ def test_import_brings_no_openmmlab_package_and_no_plotting():
     assert "timm" in loaded and not loaded & {"mmengine", "mmcv", "mmdet", "mmseg", "matplotlib"}
 
 
+@pytest.mark.exhaustive
 def test_without_the_train_extra_list_works_and_train_says_what_to_install():
     command = [sys.executable, "-c", WITHOUT.format("mmengine")]
     listed = run(*command, "list").split()

@@ -1,10 +1,11 @@
 import os
 import pickle
+import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from timm.data import create_transform
 
 from arm_plugin.data.cifar import read_cifar10
@@ -76,6 +77,30 @@ def test_image_forms_give_the_same_pixels(tmp_path):
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     for path in tmp_path.iterdir():
         np.testing.assert_array_equal(open_image(path), np.dstack([grey] * 3), path.name)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    "entry",
+    [(0x011A, 2, 3, b"72"), (0x0128, 2, 4, b"dpi"), (0x010F, 3, 1, b"\1"), (0x8825, 2, 2, b"x")],
+    ids=["XResolution as text", "unit as text", "maker as a number", "GPS as text"],
+)
+def test_a_malformed_tag_does_not_hide_the_orientation(orientation, entry, tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 16, 3), dtype=np.uint8))
+    turn = struct.pack("<HHII", 0x0112, 3, 1, orientation)
+    for name, entries in (("clean", [turn]), ("odd", [turn, struct.pack("<HHI4s", *entry)])):
+        directory = struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4)
+        image.save(tmp_path / f"{name}.jpg", exif=b"Exif\0\0II*\0" + directory)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "clean.jpg"))
+    np.testing.assert_array_equal(open_image(open_image(tmp_path / "odd.jpg")), expected)
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png", "webp"])
+def test_a_picture_is_turned_once_in_every_format(suffix, tmp_path):
+    pixels, turned = np.arange(36, dtype=np.uint8).reshape(3, 4, 3), Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / f"a.{suffix}", exif=turned, lossless=True)
+    np.testing.assert_array_equal(open_image(tmp_path / f"a.{suffix}"), pixels)
 
 
 @pytest.mark.parametrize("form", ["py", "bin"])

@@ -1,8 +1,11 @@
 import sys
 
+import pytest
+
 from tests.training.commands import run
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     settings = dict(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     lines = run(sys.executable, "-m", "tests.gpu.compile_all", 80, 90, **settings).splitlines()

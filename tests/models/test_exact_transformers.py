@@ -59,6 +59,7 @@ def test_sizes_that_hold_no_whole_number_of_windows(family):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_full_models_on_photographs(name, real_data):
     files = sorted((real_data / "imagenet").glob("*/*.JPEG"))[::180]

@@ -12,8 +12,9 @@ from timm.data import ImageNetInfo, create_transform, resolve_data_config
 @pytest.mark.parametrize(
     ("depth", "side", "every", "loss"),
     [
-        (18, 288, 5, 0.05),  # so few images show only a gross loss
-        (50, 224, 20, None),
+        (18, 224, 50, None),
+        pytest.param(18, 288, 5, 0.05, marks=pytest.mark.exhaustive),  # shows only a gross loss
+        pytest.param(50, 224, 20, None, marks=pytest.mark.exhaustive),
         pytest.param(18, 288, 1, 0.02, marks=pytest.mark.exhaustive),
         pytest.param(18, 224, 1, 0.04, marks=pytest.mark.exhaustive),
         pytest.param(50, 224, 1, 0.02, marks=pytest.mark.exhaustive),

@@ -28,6 +28,7 @@ def arms(model):
 
 
 @pytest.mark.parametrize(("host", "module"), [("mmdet", "detection"), ("mmseg", "segmentation")])
+@pytest.mark.exhaustive
 def test_one_import_registers_with_a_host_that_is_alone(host, module):
     assert run(sys.executable, "-c", ALONE, host).split()[-1] == f"arm_plugin.openmmlab.{module}"
 

@@ -78,6 +78,8 @@ def test_a_baseline_is_the_upstream_recipe(name, theirs):
     theirs = upstream(ours.default_scope, theirs)
     if "deit" in name:
         theirs.model.backbone.patch_bias = True
+    if "coco" in name:
+        theirs.param_scheduler[0].end = 500  # the Swin authors', which mmdet's port doubles
     assert settings(build(ours)) == settings(build(theirs))
     assert ours.optim_wrapper.optimizer == theirs.optim_wrapper.optimizer
     assert ours.train_cfg == theirs.train_cfg

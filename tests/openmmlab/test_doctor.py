@@ -7,6 +7,7 @@ import pytest
 
 from tests.training.commands import run
 
+pytestmark = pytest.mark.exhaustive  # each starts a process that imports both hosts
 DOCTOR = "import sys; {}; from arm_plugin.cli.main import main; sys.exit(main(['doctor']))"
 
 

@@ -10,37 +10,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from mmengine.logging import MessageHub
-from mmengine.registry import DefaultScope
-from mmengine.visualization import Visualizer
 from safetensors.torch import save_file
 
 from arm_plugin.catalog import find_config
-from arm_plugin.cli.main import main
 from arm_plugin.models.weights import read_weights
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.training.config import load_config
 from tests.openmmlab.small import STOCK, build_timm, narrowed, pretrained
-from tests.training.commands import ROOT, figures, free_port, run
+from tests.training.commands import ROOT, command, figures, free_port, run
 
 MASK_RCNN = "coco/mask-rcnn_swin-t-arm_fpn_ms-1x"
 UPERNET = "ade20k/upernet_swin-t-arm"
 DEIT_UPERNET = "ade20k/upernet_deit-s-arm"
 
 
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    """Runs `arm-plugin` in this process, which saves importing the hosts each time."""
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, status=0):
-        for manager in (Visualizer, MessageHub, DefaultScope):
-            for each in (manager, *manager.__subclasses__()):
-                each._instance_dict.clear()
-        assert main(list(map(str, arguments))) == status
-        return "".join(capsys.readouterr())
-
-    return call
 
 
 def written(name, roots, folder, **backbone):
@@ -74,15 +60,15 @@ def last_checkpoint(folder):
         "ade20k/upernet_r50-aps",
     ],
 )
-def test_train_resume_and_evaluate(name, roots, command, tmp_path):
+def test_train_resume_and_evaluate(name, roots, tmp_path):
     config, detects = written(name, roots, tmp_path), name.startswith("coco")
-    output = command("train", config)
+    output = command("train", config, "--verbose")
     assert len(losses(output)) >= 2 and all(map(math.isfinite, losses(output)))
     first = read_weights(last_checkpoint(tmp_path))
 
     (tmp_path / "stock.safetensors").unlink(missing_ok=True)
     longer = "train_cfg.max_epochs=2" if detects else "train_cfg.max_iters=4"
-    resumed = command("train", config, "--resume", "--cfg-options", longer)
+    resumed = command("train", config, "--resume", "--verbose", "--cfg-options", longer)
     assert len(losses(resumed)) == len(losses(output)) and "starts closed" not in resumed
     checkpoint = last_checkpoint(tmp_path)
     assert checkpoint.name == ("epoch_2.pth" if detects else "iter_4.pth")
@@ -107,6 +93,7 @@ def test_train_resume_and_evaluate(name, roots, command, tmp_path):
         assert {min(size) for size in sizes} == {32, 48, 64, 80, 96, 112}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("host", "name"), [("mmdet", MASK_RCNN), ("mmseg", UPERNET)])
 def test_under_the_hosts_own_train_py(host, name, roots, tmp_path):
     small = load_config(str(written(name, roots, tmp_path)), [])
@@ -126,6 +113,7 @@ def test_under_the_hosts_own_train_py(host, name, roots, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["coco/cascade-mask-rcnn_swin-t-arm_fpn_ms-1x", DEIT_UPERNET])
+@pytest.mark.exhaustive
 def test_two_cpu_ranks_with_checkpointed_blocks(name, roots, tmp_path):
     config = written(name, roots, tmp_path, with_cp=True)
     # A second step is where DDP complains of unused parameters.
@@ -136,7 +124,13 @@ def test_two_cpu_ranks_with_checkpointed_blocks(name, roots, tmp_path):
     options += ["default_hooks.probe.type=DumpEachRank"]
     options += ["train_dataloader.batch_size=1"] if name.startswith("coco") else []
     output = run(
-        ROOT / "tools/dist_train.sh", config, 2, "--cfg-options", *options, PORT=free_port()
+        ROOT / "tools/dist_train.sh",
+        config,
+        2,
+        "--verbose",
+        "--cfg-options",
+        *options,
+        PORT=free_port(),
     )
     assert len(losses(output)) >= 2 and re.search(r"(segm_mAP|mIoU): ", output)
     # Without SyncBN each rank keeps statistics of its own.
@@ -153,7 +147,7 @@ def test_two_cpu_ranks_with_checkpointed_blocks(name, roots, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["coco/mask-rcnn_swin-t_fpn_ms-1x", "ade20k/upernet_deit-s"])
-def test_a_baseline_starts_from_the_file_that_its_twin_takes(name, roots, command, tmp_path):
+def test_a_baseline_starts_from_the_file_that_its_twin_takes(name, roots, tmp_path):
     twin = str(written(re.sub("(swin-t|deit-s)", r"\1-arm", name), roots, tmp_path))
     kind = load_config(twin, []).model.backbone.type
     frozen = ["--cfg-options", "optim_wrapper.optimizer.lr=0"]
@@ -172,7 +166,7 @@ def test_a_baseline_starts_from_the_file_that_its_twin_takes(name, roots, comman
     assert "with ARM" in command("train", twin, *frozen, stock, status=1).splitlines()[-1]
 
 
-def test_the_page_on_ones_own_data(roots, command, tmp_path, monkeypatch):
+def test_the_page_on_ones_own_data(roots, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA_ROOT", "data/coco")  # the page's own root comes first
     page = (ROOT / "docs/own-data.md").read_text()
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
@@ -226,7 +220,7 @@ def test_the_page_on_ones_own_data(roots, command, tmp_path, monkeypatch):
         (MASK_RCNN, "test stock.safetensors", "does not fit the config's model"),
     ],
 )
-def test_a_mistake_ends_in_one_line(name, arguments, cause, roots, command, tmp_path):
+def test_a_mistake_ends_in_one_line(name, arguments, cause, roots, tmp_path):
     verb, *rest = arguments.split()
     last_line = command(verb, written(name, roots, tmp_path), *rest, status=1).splitlines()[-1]
     assert last_line.startswith("arm-plugin: error: ") and cause in last_line
@@ -240,7 +234,7 @@ def test_a_mistake_ends_in_one_line(name, arguments, cause, roots, command, tmp_
         (UPERNET, "annotations/training/*"),
     ],
 )
-def test_training_names_a_corrupt_file_and_goes_on(name, files, roots, command, tmp_path):
+def test_training_names_a_corrupt_file_and_goes_on(name, files, roots, tmp_path):
     data = name.partition("/")[0]
     root = shutil.copytree(roots[data], tmp_path / "data")
     first, *rest = sorted(root.glob(files))
@@ -253,7 +247,7 @@ def test_training_names_a_corrupt_file_and_goes_on(name, files, roots, command, 
     assert "in a row are unreadable" in command("train", config, status=1).splitlines()[-1]
 
 
-def test_load_from_takes_a_compiled_models_weights_inside_model(roots, command, tmp_path):
+def test_load_from_takes_a_compiled_models_weights_inside_model(roots, tmp_path):
     config = written(UPERNET, roots, tmp_path)
     command("train", config)
     weights = read_weights(last_checkpoint(tmp_path))
@@ -264,11 +258,14 @@ def test_load_from_takes_a_compiled_models_weights_inside_model(roots, command, 
     assert read_weights("on/iter_2.pth")[key].equal(weights[key])
 
 
+@pytest.mark.exhaustive
 def test_without_custom_imports_our_command_runs_and_the_hosts_fails_as_documented(roots, tmp_path):
     config = load_config(str(written(UPERNET, roots, tmp_path)), [])
     config.pop("custom_imports")
     config.dump(str(tmp_path / "bare.py"))
-    assert losses(run(sys.executable, "-m", "arm_plugin", "train", "bare.py", cwd=tmp_path))
+    assert losses(
+        run(sys.executable, "-m", "arm_plugin", "train", "bare.py", "--verbose", cwd=tmp_path)
+    )
     script = Path(importlib.import_module("mmseg").__file__).parent / ".mim/tools/train.py"
     symptom = "SwinARM is not in the mmseg::model registry"
     assert symptom in run(sys.executable, script, "bare.py", cwd=tmp_path, status=1)

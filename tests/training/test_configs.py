@@ -6,10 +6,12 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import DATA_SAMPLERS, MODELS, PARAM_SCHEDULERS
+from mmengine.registry import DATA_SAMPLERS, DATASETS, MODELS, PARAM_SCHEDULERS
+from mmengine.runner import Runner, set_random_seed
 
 import arm_plugin.training  # noqa: F401
 from arm_plugin.catalog import config_names, find_config
+from arm_plugin.data.views import unpack_views
 from arm_plugin.layers.aps import Sampler
 from arm_plugin.training.config import config_text, load_config
 from arm_plugin.training.metric import AccuracyAndConsistency
@@ -36,6 +38,8 @@ def test_a_pair_differs_in_the_models_name_alone(name):
     assert ours["model"]["backbone"].pop("model_name") != stock["model"]["backbone"].pop(
         "model_name"
     )
+    is_papers = "250e" in name
+    assert ours["model"]["backbone"].pop("aps_select", None) == ("authors" if is_papers else None)
     assert ours == stock
 
 
@@ -49,9 +53,29 @@ def test_options_reach_every_cell_of_the_aps_papers_tables(depth, aps):
         samplers = [
             (m.blur, m.padding_mode, m.select) for m in model.modules() if isinstance(m, Sampler)
         ]
-        assert samplers == [(blur, padding, "output" if aps else "none")] * (
+        assert samplers == [(blur, padding, "authors" if aps else "none")] * (
             2 if depth in (20, 56) else 3
         )
+        borders = {m.blur_border for m in model.modules() if isinstance(m, Sampler)}
+        assert borders == {padding.replace("zeros", "reflect")}
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("resnet20", 1), ("resnet20-aps", 1), ("resnet20-short", 0)]
+)
+def test_last_norms_start_as_the_authors_do_but_not_in_our_recorded_runs(name, start):
+    model = MODELS.build(load_config(f"cifar10/{name}", []).model)
+    assert (model.backbone.layer2[0].bn2.weight == start).all()
+
+
+@pytest.mark.parametrize("variant", ["", "-arm"])
+@pytest.mark.parametrize(
+    ("head", "schedule", "rate"),
+    [("mask", 1, 0.1), ("cascade-mask", 1, 0.0), ("mask", 3, 0.2), ("cascade-mask", 3, 0.2)],
+)
+def test_coco_follows_the_swin_authors(head, schedule, rate, variant):
+    config = load_config(f"coco/{head}-rcnn_swin-t{variant}_fpn_ms-{schedule}x", [])
+    assert (config.model.backbone.drop_path_rate, config.param_scheduler[0].end) == (rate, 500)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +123,30 @@ def test_repeated_augmentation_repeats_images():
     config = load_config("imagenet/deit-t-arm", []).train_dataloader.sampler
     indices = list(DATA_SAMPLERS.build(config, default_args=dict(dataset=range(30), seed=0)))
     assert len(indices) == 30 and len(set(indices)) == 10
+
+
+def test_repeated_augmentation_follows_the_runs_seed():
+    def order(seed):
+        set_random_seed(seed, diff_rank_seed=True)
+        config = load_config("imagenet/deit-t-arm", []).train_dataloader
+        loader = dict(dataset=range(30), sampler=config.sampler, batch_size=2)
+        sampler = Runner.build_dataloader(loader, seed, diff_rank_seed=True).sampler
+        sampler.set_epoch(0)
+        return list(sampler)
+
+    assert order(0) == order(0) != order(1)
+
+
+def test_validation_ships_less_than_training_and_gives_timms_views(folders):
+    config = load_config("imagenet/swin-t-arm", [], str(folders))
+    train, val = (
+        DATASETS.build(config[f"{split}_dataloader"].dataset) for split in ("train", "val")
+    )
+    sizes = [sum(torch.as_tensor(v).nbytes for v in each[0].values()) for each in (train, val)]
+    assert sizes[1] < 0.51 * sizes[0]
+    batch = torch.utils.data.default_collate([val[0], val[4]])
+    del batch["labels"]
+    assert unpack_views(**batch)["inputs"][1].equal(val.transform(val.images.image(4)))
 
 
 def test_da_rolls_each_training_image_by_its_own_shift():

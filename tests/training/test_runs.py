@@ -15,27 +15,20 @@ from arm_plugin.models.creation import create_model
 from arm_plugin.models.weights import read_about, read_weights
 from arm_plugin.training.config import load_config
 from tests.training.commands import (
+    CONFIG,
+    PROBES,
     ROOT,
     SMALL_DATA,
     SMALL_RESNET,
     SMALL_SWIN,
     SWIN,
     arm_plugin,
+    command,
     figures,
     free_port,
     run,
+    train,
 )
-
-CONFIG = "imagenet/swin-t-arm"
-PROBES = "custom_imports.imports=[arm_plugin.training,tests.training.probes]"
-TRAINING = [*SMALL_SWIN, "train_cfg.max_epochs=3", "default_hooks.checkpoint.max_keep_ckpts=1"]
-
-
-def train(folders, work_dir, *options, flags=(), **kwargs):
-    place = ["--data-root", folders, "--work-dir", work_dir]
-    return arm_plugin(
-        "train", CONFIG, *place, *flags, "--cfg-options", *TRAINING, *options, **kwargs
-    )
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +69,8 @@ def test_timm_loads_the_bare_weights_and_agrees_with_the_test_command(finished, 
         about["classes"][model(transform(Image.open(file))[None]).argmax()] == file.parent.name
         for file in folders.glob("val/*/*")
     ]
-    command = ["test", CONFIG, finished[0] / "epoch_3.pth", "--cfg-options", *SMALL_SWIN]
-    found = figures(arm_plugin(*command, cwd=tmp_path, DATA_ROOT=str(folders)))
+    words = ["test", CONFIG, finished[0] / "epoch_3.pth", "--cfg-options", *SMALL_SWIN]
+    found = figures(command(*words, cwd=tmp_path, DATA_ROOT=str(folders)))
     assert found["images"] == 9
     assert found["accuracy/top1"] == pytest.approx(100 * sum(correct) / 9, abs=0.01)
 
@@ -86,7 +79,7 @@ def test_timm_loads_the_bare_weights_and_agrees_with_the_test_command(finished, 
     ("file", "epoch", "resumes_at"),
     [
         ("epoch_2.pth", 2, 1),
-        pytest.param("last_checkpoint", 2, 2, marks=pytest.mark.slow),
+        pytest.param("last_checkpoint", 2, 2, marks=pytest.mark.exhaustive),
         pytest.param("best.safetensors", 1, 1, marks=pytest.mark.exhaustive),
         pytest.param("epoch_1.pth", 1, None, marks=pytest.mark.exhaustive),
     ],
@@ -98,7 +91,7 @@ def test_a_run_killed_in_a_save_ends_as_if_it_had_not_been(
         f"default_hooks.kill.{s}"
         for s in ("type=KillWhileWriting", f"name={file}", f"epoch={epoch}")
     ]
-    train(folders, tmp_path / "first", PROBES, *kill, status=-signal.SIGKILL)
+    train(folders, tmp_path / "first", PROBES, *kill, how=arm_plugin, status=-signal.SIGKILL)
     work_dir = (tmp_path / "first").rename(tmp_path / "moved")
     for whole in [*work_dir.glob("[!.]*.pth"), *work_dir.glob("[!.]*.safetensors")]:
         assert read_weights(whole)
@@ -110,15 +103,18 @@ def test_a_run_killed_in_a_save_ends_as_if_it_had_not_been(
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
-def test_the_fine_tuning_recipe_starts_from_a_file_with_other_classes(folders, tmp_path):
+def test_the_fine_tuning_recipe_starts_from_a_file_with_other_classes(
+    folders, tmp_path, monkeypatch
+):
     stock = timm.create_model("swin_tiny_patch4_window7_224", **SWIN).state_dict()
     torch.save(stock, tmp_path / "stock.pth")
-    command = ["train", "imagenet/swin-t-arm-finetune", "--data-root", folders]
-    command += ["--work-dir", tmp_path / "run", "--cfg-options", *SMALL_SWIN]
+    words = ["train", "imagenet/swin-t-arm-finetune", "--data-root", folders]
+    words += ["--work-dir", tmp_path / "run", "--cfg-options", *SMALL_SWIN]
     file = "model.backbone.pretrained_cfg_overlay.file"
-    offline = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
-    assert f"set {file} to its path" in arm_plugin(*command, status=1, **offline)
-    arm_plugin(*command, f"{file}={tmp_path / 'stock.pth'}", **offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert f"set {file} to its path" in command(*words, status=1)
+    command(*words, f"{file}={tmp_path / 'stock.pth'}")
     tuned, key = read_weights(tmp_path / "run/last.safetensors"), "patch_embed.proj.weight"
     torch.testing.assert_close(tuned[key], stock[key], atol=1e-3, rtol=0)
     assert len(tuned["head.fc.bias"]) == 3 and tuned["layers.0.blocks.0.arm.gate"].any()
@@ -146,11 +142,12 @@ def test_fine_tuning_from_stock_weights_in_mixed_precision_past_a_corrupt_image(
     assert 0 < tuned["layers.0.blocks.0.arm.gate"].abs().max() < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "options"),
     [
         (CONFIG, [*SMALL_SWIN, "model.grad_checkpointing=True"]),
-        ("imagenet/resnet18-aps", SMALL_RESNET),
+        pytest.param("imagenet/resnet18-aps", SMALL_RESNET, marks=pytest.mark.exhaustive),
     ],
     ids=["arm", "aps"],
 )
@@ -191,11 +188,17 @@ def test_two_ranks_agree_and_count_each_image_once(config, options, folders, tmp
     ],
 )
 def test_slurm_scripts_hand_their_arguments_to_srun(script, arguments, expected, tmp_path):
-    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$MASTER_PORT" "$@"\n')
     (tmp_path / "srun").chmod(0o755)
     path = f"{tmp_path}:/usr/bin:/bin"
     words = run(
-        ROOT / f"tools/slurm_{script}.sh", "gpu", "job", *arguments, PATH=path, GPUS="16"
+        ROOT / f"tools/slurm_{script}.sh",
+        "gpu",
+        "job",
+        *arguments,
+        PATH=path,
+        GPUS="16",
+        PORT="1234",
     ).splitlines()
     assert words[-len(expected) - 3 :] == [
         str(ROOT / f"tools/{script}.py"),
@@ -204,6 +207,8 @@ def test_slurm_scripts_hand_their_arguments_to_srun(script, arguments, expected,
         "slurm",
     ]
     assert "--ntasks 16 --ntasks-per-node 8 --gres gpu:8" in " ".join(words)
+    workers = load_config(CONFIG, []).train_dataloader.num_workers
+    assert int(words[words.index("--cpus-per-task") + 1]) > workers and words[0] == "1234"
 
 
 @pytest.mark.slow
@@ -219,7 +224,7 @@ def test_a_converted_model_trains_and_is_built_again_from_its_file(backbone, fol
     config = load_config("imagenet/resnet18", [*SMALL_DATA, "train_cfg.max_epochs=1"], str(folders))
     config.model.backbone.update(backbone)
     config.dump(tmp_path / "converted.py")
-    arm_plugin("train", tmp_path / "converted.py", "--work-dir", tmp_path / "run")
+    command("train", tmp_path / "converted.py", "--work-dir", tmp_path / "run")
 
     file = str(tmp_path / "run/last.safetensors")
     model = create_model(read_about(file)["model"] | dict(checkpoint_path=file))

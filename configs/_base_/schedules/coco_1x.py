@@ -8,6 +8,6 @@ log_processor = dict(by_epoch=True, window_size=50)
 optim_wrapper = dict(optimizer=dict(type="AdamW", lr=1e-4, betas=(0.9, 0.999), weight_decay=0.05))
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=12, val_interval=1)
 param_scheduler = [
-    dict(type="LinearLR", by_epoch=False, begin=0, end=1000, start_factor=0.001),
+    dict(type="LinearLR", by_epoch=False, begin=0, end=500, start_factor=0.001),
     dict(type="MultiStepLR", by_epoch=True, milestones=[8, 11], gamma=0.1),
 ]

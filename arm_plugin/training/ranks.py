@@ -1,0 +1,117 @@
+"""Starts the ranks of a run on the devices that were meant, and keeps them in step."""
+
+import gc
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.dist import all_gather_object, init_dist, is_distributed, is_main_process
+from mmengine.utils.dl_utils import set_multi_processing
+
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.training.config import sections
+
+Result = TypeVar("Result")
+_GPU_FILE = Path("/dev/nvidiactl")
+
+
+@contextmanager
+def started(config: Config, launcher: str) -> Iterator[list[str]]:
+    """Yields warnings about the devices."""
+    if launcher == "none" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UsageError("Several ranks would each train alone. Add --launcher pytorch.")
+    config.launcher = launcher
+    notes = _check_devices(launcher)
+    starts = launcher != "none" and not is_distributed()
+    if starts and get_device() == "cpu":
+        torch.distributed.init_process_group("gloo")
+    elif starts:
+        settings = config.get("env_cfg", {})
+        set_multi_processing(**settings.get("mp_cfg", {}))  # or init_dist would choose "spawn"
+        init_dist(launcher, **settings.get("dist_cfg", {}))
+    if launcher != "none" and get_device() == "cpu":
+        _adapt_to_cpus(config)
+    yield notes
+    if is_distributed():
+        torch.distributed.barrier()
+        gc.collect()  # a wrapper keeps the group's threads alive, and they can abort Python's exit
+        torch.distributed.destroy_process_group()
+
+
+def _check_devices(launcher: str) -> list[str]:
+    ranks, gpus = local_ranks(), torch.cuda.device_count()
+    if get_device() == "cuda" and launcher == "pytorch" and ranks > gpus:
+        raise UsageError(f"This machine has {ranks} ranks for {gpus} GPUs. Start fewer ranks.")
+    if get_device() != "cpu":
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    has_gpus = _GPU_FILE.exists() if visible is None else visible not in ("", "-1")
+    if launcher == "none":
+        return [f"This runs on the CPU, not on a GPU: {_why_no_gpu()}"] * has_gpus
+    if launcher != "pytorch":
+        raise UsageError(
+            f"--launcher {launcher} needs GPUs: {_why_no_gpu()} CPU ranks run under torchrun."
+        )
+    if has_gpus:
+        raise UsageError(
+            f"The ranks would run on the CPU, not on the GPUs: {_why_no_gpu()} To run on the CPU, "
+            "set CUDA_VISIBLE_DEVICES to an empty value."
+        )
+    return [f"All ranks run on the CPU, with no GPU: {_why_no_gpu()}"]
+
+
+def _why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return f"{str(error).strip().splitlines()[0].partition('. ')[0].rstrip('.')}."
+    return "torch finds none."
+
+
+def _adapt_to_cpus(config: Config) -> None:
+    """mmengine's default wrapper and SyncBN assume CUDA."""
+    for section in sections(config.model):
+        if section.get("type") == "SyncBN":
+            section["type"] = "BN"
+    config.model_wrapper_cfg = dict(
+        type="MMDistributedDataParallel",
+        device_ids=None,
+        broadcast_buffers=False,
+        find_unused_parameters=config.get("find_unused_parameters", False),
+    )
+
+
+def local_ranks() -> int:
+    """How many ranks share this machine, as torchrun, Slurm or Open MPI tell it."""
+    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    counts = (os.environ.get(name, "") for name in names)
+    return next((int(count) for count in counts if count.isdecimal()), 1)
+
+
+def on_every_rank(function: Callable[[], Result]) -> Result:
+    """The first rank's result. An error that a user can mend is raised on all, so none waits."""
+    if not is_distributed():
+        return function()
+    try:
+        outcome: Result | Exception = function()
+    except (UsageError, CheckpointError, OSError) as error:
+        outcome = error
+    outcomes = all_gather_object(outcome)
+    for each in outcomes:
+        if isinstance(each, Exception):
+            raise each
+    return outcomes[0]
+
+
+def on_first_rank(function: Callable[[], Result]) -> Result:
+    return on_every_rank(lambda: function() if is_main_process() else None)  # type: ignore[return-value]

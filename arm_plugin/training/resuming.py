@@ -1,0 +1,149 @@
+"""Decides what a run starts from, and refuses what would not continue the stored run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmengine.config import Config
+from mmengine.dataset import InfiniteSampler
+from mmengine.runner import IterBasedTrainLoop, Runner
+
+from arm_plugin.errors import CheckpointError, UsageError, some_of
+from arm_plugin.models.agreement import OUR_OPTIONS, backbone_conflicts, conflicts
+from arm_plugin.models.weights import StoredRun, read_run, read_weights
+from arm_plugin.training import schedule
+from arm_plugin.training.workdir import WorkDir
+
+# The paper-table configs set these. A run that began without them goes on without them.
+_NEW_RUNS_ONLY = ("aps_select", "blur_border", "zero_init_last")
+_RECIPE = ("model", "optim_wrapper", "auto_scale_lr", "train_dataloader")
+_FREE_TO_CHANGE = (
+    *("workers", "pin_memory", "prefetch_factor", "data_root", "ann_file", "with_cp"),
+    *("grad_checkpointing", "init_cfg.checkpoint", "norm_cfg.type", "zero_init_last"),
+)
+
+
+class Start(NamedTuple):
+    checkpoint: str | None  # to resume from
+    classes: list[str] | None
+    notes: list[str]
+
+
+def prepare(config: Config, resume: str | None, folder: WorkDir) -> Start:
+    """`resume` is a checkpoint, "auto" for the last in `folder`, or None for the config's say."""
+    checkpoint, is_last = resume, False
+    if resume in (None, "auto"):
+        named = config.get("load_from") if config.get("resume") else None
+        looks = resume == "auto" or (config.get("resume") and not named)
+        last = folder.last_checkpoint() if looks else None
+        checkpoint, is_last = last or named, last is not None
+    config.resume = checkpoint is not None
+    if checkpoint is None:
+        _check_starting_files(config)
+        return Start(None, None, [])
+    config.load_from = None if is_last else checkpoint
+    if "://" in checkpoint:
+        return Start(checkpoint, None, [])
+
+    stored = _read(checkpoint, is_last)
+    notes = _check_model(config, stored, checkpoint)
+    notes += schedule.stretch(config, stored.config) + _changes(config, stored.config)
+    return Start(checkpoint, stored.about.get("classes"), notes)
+
+
+def _check_starting_files(config: Config) -> None:
+    """mmengine and timm would name neither a damaged file nor its fault."""
+    backbone = config.model.get("backbone") or {}
+    overlay = backbone.get("pretrained_cfg_overlay") or {}
+    timms = [backbone.get("checkpoint_path"), backbone.get("pretrained") and overlay.get("file")]
+    for file in [config.get("load_from"), *timms]:
+        if file and "://" not in str(file) and not str(file).endswith((".npz", ".npy")):
+            read_weights(file)
+
+
+def _read(checkpoint: str, is_last: bool) -> StoredRun:
+    try:
+        stored = None if checkpoint.endswith(".safetensors") else read_run(checkpoint)
+    except CheckpointError as error:
+        hint = " Move it away to resume from the one before it." if is_last else ""
+        raise CheckpointError(f"{error}{hint}") from error
+    if stored is None or not stored.can_resume:
+        raise UsageError(
+            f"{checkpoint} holds no optimiser state to resume from. Resume from an epoch_N.pth or "
+            f"iter_N.pth, or start from these weights with --cfg-options load_from={checkpoint}"
+        )
+    return stored
+
+
+def _check_model(config: Config, stored: StoredRun, checkpoint: str) -> list[str]:
+    backbone, notes = config.model.get("backbone") or {}, []
+    trained = stored.about.get("model")
+    for conflict in backbone_conflicts(backbone, stored.about) if trained else ():
+        is_new = conflict.key in _NEW_RUNS_ONLY and conflict.key not in (trained or {})
+        if is_new and conflict.configured in ("authors", "reflect"):
+            del backbone[conflict.key]
+            notes.append(f"The run goes on with its own {conflict}.")
+    if found := backbone_conflicts(backbone, stored.about):
+        raise CheckpointError(
+            f"{checkpoint} is of another model: it was trained with {', '.join(map(str, found))}. "
+            "Resume with those settings. To start from its weights, use load_from instead."
+        )
+    return notes
+
+
+def _flat(tree: Any, path: str = "") -> dict[str, Any]:
+    if not isinstance(tree, Mapping):
+        return {path: tree}
+    branches = (_flat(value, f"{path}.{key}".lstrip(".")) for key, value in tree.items())
+    return {key: value for branch in branches for key, value in branch.items()}
+
+
+def _changes(config: Config, stored: Mapping[str, Any]) -> list[str]:
+    if not stored:
+        return []
+    now, before = (_flat({key: each.get(key) for key in _RECIPE}) for each in (config, stored))
+    found = [
+        each
+        for each in conflicts(now, before)
+        if not each.key.endswith((*_FREE_TO_CHANGE, *OUR_OPTIONS))
+        and not isinstance(each.stored, list)
+    ]
+    ignored = [each for each in found if each.key.startswith(("optim_wrapper.optimizer", "auto_"))]
+    notes = []
+    if ignored:
+        notes.append(f"The optimiser keeps the checkpoint's {some_of(map(str, ignored), 5)}.")
+    if changed := [each for each in found if each not in ignored]:
+        notes.append(f"The run changes here. Until now it had {some_of(map(str, changed), 5)}.")
+    return notes
+
+
+def check_classes(runner: Runner, start: Start) -> None:
+    classes = getattr(runner.train_dataloader.dataset, "metainfo", {}).get("classes")
+    if start.classes and classes and list(classes) != start.classes:
+        differing = set(classes) ^ set(start.classes)
+        raise UsageError(
+            f"{start.checkpoint} was trained on other classes than the data has now "
+            f"({some_of(differing, 5) or 'their order differs'}). Restore them, or start from its "
+            "weights with load_from."
+        )
+
+
+def adopt_best(runner: Runner, folder: WorkDir) -> None:
+    """mmengine would remove the stored run's best checkpoint, in whatever folder that lies."""
+    hub = runner.message_hub
+    for key in [key for key in hub.runtime_info if key.startswith("best_ckpt")]:
+        stored = str(hub.get_info(key))
+        if (here := folder.checkpoint_folder / Path(stored).name).exists():
+            hub.update_info(key, str(here))
+        elif "://" not in stored:
+            hub.pop_info(key)
+            hub.pop_info(key.replace("best_ckpt", "best_score"))
+
+
+def replay_notes(runner: Runner) -> list[str]:
+    if not isinstance(runner.train_loop, IterBasedTrainLoop) or hasattr(InfiniteSampler, "skip"):
+        return []
+    return [
+        f"Upstream mmengine replays all {runner.iter:,} past batches before it trains on, which "
+        "can take hours. onedl-mmengine skips them."
+    ]

@@ -1,0 +1,69 @@
+"""mmengine's `Runner` as our commands use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.dist import is_main_process
+from mmengine.logging import MMLogger
+from mmengine.runner import Runner
+from timm.utils import unwrap_model
+
+from arm_plugin.files import is_same_file, write_whole
+from arm_plugin.training import console, schedule
+from arm_plugin.training.config import config_files
+
+
+class CarefulRunner(Runner):
+    def dump_config(self) -> None:
+        """Not on construction, when the file may still be an earlier run's."""
+
+    def resume(self, *args: Any, **kwargs: Any) -> None:
+        configured = schedule.shapes(self)
+        kwargs.setdefault("map_location", "cpu")  # and not a second copy of it all on each GPU
+        super().resume(*args, **kwargs)
+        console.warn(*schedule.refit(self, configured))
+
+
+class QuietRunner(CarefulRunner):
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        console.make_quiet(logger)
+        return logger
+
+
+@contextmanager
+def opened(config: Config, verbose: bool, notes: list[str]) -> Iterator[Runner]:
+    """`notes` are the warnings from before there was a log."""
+    if not verbose:
+        console.make_quiet(MMLogger.get_current_instance())  # which logs until the runner's does
+    with console.everything_logged():
+        runner = (CarefulRunner if verbose else QuietRunner).from_cfg(config)
+        if not verbose:
+            runner.register_hook(console.ProgressHook())
+        console.warn(*notes)
+        yield runner
+    runner.model = unwrap_model(runner.model)  # the wrapper must go before its process group does
+
+
+def write_config(runner: Runner) -> None:
+    """Into the work directory under the config's own name, unless that is the config itself."""
+    target = Path(runner.work_dir, Path(runner.cfg.filename or "config.py").name)
+    if is_main_process() and not any(is_same_file(target, f) for f in config_files(runner.cfg)):
+        write_whole(target, runner.cfg.dump().encode())
+
+
+def describe(runner: Runner, precision: str | None) -> str:
+    model, backbone = unwrap_model(runner.model), runner.cfg.model.get("backbone") or {}
+    name = backbone.get("model_name") or type(model).__name__
+    if "type" in backbone:
+        name += f" on {backbone['type']}"
+    millions = sum(each.numel() for each in model.parameters()) / 1e6
+    device = torch.cuda.get_device_name() if get_device() == "cuda" else get_device().upper()
+    ranks = f"{runner.world_size} ranks, each on " * (runner.world_size > 1)
+    where = f"{ranks}{device}, {precision or 'float32'}"
+    return f"Model: {name}, {millions:.3g} M parameters. Device: {where}."

@@ -1,0 +1,105 @@
+"""Keeps the learning rate's schedule in line with the length of a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+_SMOOTH = ("Cosine", "Poly", "Linear", "OneCycle")  # the kinds whose shape depends on their end
+_POSITION = ("last_step", "_global_step", "_last_value", "base_values")
+
+
+def _listed(schedulers: Any) -> list[Any]:
+    if isinstance(schedulers, Mapping) and "type" not in schedulers:  # by optimiser
+        return [each for group in schedulers.values() for each in _listed(group)]
+    if isinstance(schedulers, list | tuple):
+        return list(schedulers)
+    return [schedulers] if schedulers else []
+
+
+def stretch(config: Config, stored: Mapping[str, Any]) -> list[str]:
+    """Make a schedule that ended with the `stored` config's run end with this one."""
+    by_epoch = "max_epochs" in config.train_cfg
+    key, unit = ("max_epochs", "epochs") if by_epoch else ("max_iters", "steps")
+    before, now = (stored.get("train_cfg") or {}).get(key), config.train_cfg.get(key)
+    if before is None or now is None:
+        return []
+    parts, follows = _listed(config.get("param_scheduler")), False
+    starts = [part.get("begin", 0) for part in parts if part.get("by_epoch", True) == by_epoch]
+    goes_on = max(starts, default=0) >= before
+    for part, earlier in zip(parts, _listed(stored.get("param_scheduler")), strict=False):
+        if not any(kind in str(part["type"]) for kind in _SMOOTH):
+            continue
+        ended_with_run = part.get("by_epoch", True) == by_epoch and earlier.get("end") == before
+        if ended_with_run and not goes_on and part.get("end", now) < min(now, before + 1):
+            if part.get("T_max") == part["end"] - part.get("begin", 0):
+                part["T_max"] += now - part["end"]
+            part["end"] = now
+        follows |= part.get("end", now) == now and "T_max" not in part
+        follows |= part.get("T_max") == now - part.get("begin", 0)
+    if before == now or not parts:
+        return []
+    effect = (
+        "The learning rate's schedule is stretched to that length."
+        if follows
+        else f"The learning rate's schedule does not follow: move its {unit} in param_scheduler."
+    )
+    return [f"The run had {key}={before}, and now has {now}. {effect}"]
+
+
+def shapes(runner: Runner) -> list[dict[str, Any]]:
+    """The schedulers' settings, without how far they have come."""
+    states = (scheduler.state_dict() for scheduler in _listed(runner.param_schedulers))
+    return [{key: state[key] for key in state if key not in _POSITION} for state in states]
+
+
+def refit(runner: Runner, configured: list[dict[str, Any]]) -> list[str]:
+    """After a resume, in which mmengine has replaced the `configured` shapes by the stored ones."""
+    loop, schedulers = runner.train_loop, _listed(runner.param_schedulers)
+    notes = []
+    if isinstance(loop, EpochBasedTrainLoop) and loop.epoch:
+        before, now = loop.iter / loop.epoch, len(loop.dataloader)
+        if before != now and before.is_integer():
+            loop._iter = loop.epoch * now
+            notes.append(f"An epoch had {before:,.0f} steps, and now has {now:,}.")
+    is_same = all(
+        state.get(key, value) == value
+        for state, shape in zip(shapes(runner), configured, strict=True)
+        for key, value in shape.items()
+    )
+    if (is_same and not notes) or any(getattr(each, "need_val_args", False) for each in schedulers):
+        return notes
+    # Each step of a scheduler starts from the last value, so all steps are taken again.
+    for scheduler in schedulers:
+        for group in scheduler.optimizer.param_groups:
+            name = scheduler.param_name
+            group[name] = group.get(f"initial_{name}", group[name])
+    runner.param_schedulers = runner.build_param_scheduler(runner.cfg.param_scheduler)
+    schedulers = _listed(runner.param_schedulers)
+    for scheduler in schedulers:
+        scheduler.optimizer._global_step = 0  # it warns of steps before the optimiser's first
+    for step in range(1, loop.iter + 1):
+        ends_epoch = isinstance(loop, EpochBasedTrainLoop) and step % len(loop.dataloader) == 0
+        for scheduler in sorted(schedulers, key=lambda each: each.by_epoch):
+            if ends_epoch or not scheduler.by_epoch:
+                scheduler.step()
+    return notes
+
+
+def misfits(runner: Runner) -> list[str]:
+    """Warnings on a decay that ends before the run does, or that the run cuts short."""
+
+    def share(scheduler: Any) -> float:
+        return scheduler.end / (runner.max_epochs if scheduler.by_epoch else runner.max_iters)
+
+    last = max(_listed(runner.param_schedulers), key=share, default=None)
+    is_decay = any(kind in type(last).__name__ for kind in ("Cosine", "Poly"))
+    if last is None or not is_decay or share(last) == 1:
+        return []
+    effect = (
+        f"stays flat after {share(last):.0%} of the run"
+        if share(last) < 1
+        else "does not finish its decay within the run"
+    )
+    return [f"The learning rate {effect}. Move the end in param_scheduler with the run's length."]

@@ -1,0 +1,161 @@
+"""A work directory holds one run: a live one locks it, and an earlier one moves aside."""
+
+import errno
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.files import is_same_file
+
+_LOCK = ".arm-plugin.lock"
+_LOG_FOLDER = re.compile(r"\d{8}_\d{6}")
+_DUMPED_CONFIG = re.compile(rb"^launcher ?= ?'\w+'$.*^work_dir ?=", re.M | re.S)
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    """`settings` are those of the config's checkpoint hook, which may save somewhere else."""
+
+    path: Path
+    settings: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, config: Any) -> "WorkDir":
+        hook = (config.get("default_hooks") or {}).get("checkpoint")
+        return cls(Path(os.path.abspath(config.work_dir)), hook or {})  # noqa: PTH100 (as mmengine)
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        elsewhere = self.settings.get("out_dir")
+        is_here = not elsewhere or str(elsewhere) == str(self.path)
+        return self.path if is_here else Path(str(elsewhere), self.path.name)
+
+    def _saved(self, prefix: str = "") -> list[Path]:
+        templates = {"epoch_{}.pth", "iter_{}.pth", self.settings.get("filename_tmpl")} - {None}
+        patterns = (prefix + re.sub(r"\{.*?\}", "[0-9]*", str(each)) for each in templates)
+        return [file for pattern in patterns for file in self.checkpoint_folder.glob(pattern)]
+
+    def last_checkpoint(self) -> str | None:
+        """mmengine's pointer is empty after a kill during its write, and wrong after a move."""
+        pointer = self.path / "last_checkpoint"
+        named = pointer.read_text().strip() if pointer.exists() else ""
+        if saved := self._saved():
+            name = Path(named).name
+            last = max(saved, key=lambda file: (file.name == name, file.stat().st_mtime_ns))
+            return str(last.absolute())
+        if named and "://" not in named and not Path(named).is_file():
+            raise CheckpointError(
+                f"{pointer} names {named}, which is gone. To start from the weights that are left, "
+                "leave --resume out and add --cfg-options load_from=FILE"
+            )
+        return named or None
+
+    def goes_on_from(self, checkpoint: str | None) -> bool:
+        """Whether a resume from `checkpoint` continues the run here, and so replaces none of it."""
+        if checkpoint is None or not self._saved():
+            return checkpoint is not None and "://" in checkpoint
+        return is_same_file(Path(checkpoint).expanduser(), str(self.last_checkpoint()))
+
+    def results(self) -> list[Path]:
+        """The files that a new run would replace."""
+        bare = [self.checkpoint_folder / f"{name}.safetensors" for name in ("last", "best")]
+        others = filter(os.path.lexists, [*bare, self.path / "last_checkpoint"])
+        return sorted({*self._saved(), *self._saved("best_*"), *others})
+
+    def set_aside(self, own_log: str, staying: Iterable[str | Path]) -> Path | None:
+        """Move an earlier run into a dated subfolder, and return that. Other files stay.
+
+        Files that are `staying`, because the new run goes on reading them, are copied instead.
+        """
+        if not (results := self.results()):
+            return None
+        entries = sorted(self.path.iterdir())
+        logs = [each for each in entries if _LOG_FOLDER.fullmatch(each.name) and each.is_dir()]
+        configs = [each for each in entries if _is_dumped_config(each)]
+        target = self._new_subfolder(max(file.lstat().st_mtime for file in results))
+        staying = list(staying)
+        for source in [*results, *configs, *(each for each in logs if each.name != own_log)]:
+            moved = source.parent / target.name / source.name
+            moved.parent.mkdir(exist_ok=True)
+            if any(is_same_file(source, each) for each in staying):
+                shutil.copy2(source, moved)
+            elif source.is_symlink():  # a relative link would lead elsewhere from there
+                is_internal = source.resolve().parent == source.parent.resolve()
+                moved.symlink_to(source.resolve().name if is_internal else source.resolve())
+                source.unlink()
+            else:
+                source.rename(moved)
+        return target
+
+    def _new_subfolder(self, ended: float) -> Path:
+        name = time.strftime("run_%Y%m%d_%H%M%S", time.localtime(ended))
+        folders = {self.path, self.checkpoint_folder}
+        while any((folder / name).exists() for folder in folders):
+            name += "+"
+        (self.path / name).mkdir()
+        return self.path / name
+
+    @contextmanager
+    def locked(self) -> Iterator[list[str]]:
+        """Yields warnings. The system frees the lock however the process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        path, notes = self.path / _LOCK, []
+        while True:
+            with path.open("a+") as file:
+                try:
+                    _lock(file.fileno())
+                except OSError as error:
+                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                        raise self._in_use() from None
+                    notes.append(f"{self.path} cannot be locked against other runs: {error}")
+                # The run that held the lock may have removed its file since we opened it.
+                if not (path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())):
+                    continue
+                file.truncate(0)
+                print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+                try:
+                    yield notes
+                finally:
+                    if sys.platform != "win32":  # which removes no open file
+                        path.unlink(missing_ok=True)
+                return
+
+    def check_free(self) -> None:
+        """For a run that will not write here."""
+        if (self.path / _LOCK).exists():
+            with self.locked():
+                pass
+
+    def _in_use(self) -> UsageError:
+        holder = "" if sys.platform == "win32" else (self.path / _LOCK).read_text().strip()
+        return UsageError(
+            f"{self.path} is in use by a live run{f' ({holder})' * bool(holder)}. "
+            "Wait for that to end, or name another --work-dir."
+        )
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not flock: the data workers would inherit that, and they outlive a killed run.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _is_dumped_config(path: Path) -> bool:
+    is_python = path.suffix == ".py" and path.is_file()
+    return is_python and bool(_DUMPED_CONFIG.search(path.read_bytes()))

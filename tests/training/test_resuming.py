@@ -1,0 +1,116 @@
+"""A resumed run is the stored run, or the command says what differs."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from arm_plugin.models.weights import read_about, read_weights
+from tests.training.commands import PROBES, SMALL_DATA, command, contents, train
+
+RATES = [PROBES, "default_hooks.rates.type=RecordRates"]
+
+
+def rates(work_dir):
+    return np.loadtxt(work_dir / "rates.txt")
+
+
+@pytest.mark.parametrize("name", ["best_*.pth", "last.safetensors", "bare.pth"])
+def test_a_file_without_optimiser_state_is_sent_to_load_from(name, trained, folders):
+    torch.save(read_weights(trained / "last.safetensors"), trained / "bare.pth")
+    before, file = contents(trained), next(trained.glob(name))
+    assert f"load_from={file}" in train(folders, trained, flags=["--resume", file], status=1)
+    assert "load_from=" in train(folders, trained, "resume=True", f"load_from={file}", status=1)
+    assert contents(trained) == before
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.999])
+def test_a_truncated_file_is_named_with_its_cause(kept, trained, folders):
+    file = trained / "epoch_3.pth"
+    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    for flags, options in [
+        (["--resume"], []),
+        (["--resume", file], []),
+        ([], [f"load_from={file}"]),
+        ([], [f"model.backbone.checkpoint_path={file}"]),
+    ]:
+        (line,) = train(folders, trained, *options, flags=flags, status=1).splitlines()
+        assert f"{file} is cut short" in line and ("truncated after" if kept else "empty") in line
+    file.unlink()
+    assert "resumed epoch: 2," in train(folders, trained, flags=["--resume"])
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["imagenet/swin-t-arm", "imagenet/swin-t-arm-finetune"],
+    ids=["an end that is named", "one that is not"],
+)
+def test_more_epochs_stretch_the_schedule(config, folders, tmp_path):
+    def go(name, epochs, end, *flags):
+        options = [*RATES, f"train_cfg.max_epochs={epochs}", "model.backbone.pretrained=False"]
+        if "finetune" not in config:
+            options += ["param_scheduler.0.end=1", "param_scheduler.1.begin=1"]
+            options += [f"param_scheduler.1.end={end}"]
+
+        def how(_, __, *words, **kwargs):
+            return command("train", config, *words, **kwargs)
+
+        return train(folders, tmp_path / name, *options, flags=flags, how=how)
+
+    go("whole", 4, 4), go("parts", 2, 2)
+    assert "stretched" in go("parts", 3, 2, "--resume")
+    assert "stretched" in go("parts", 4, 2, "--resume")
+    found, expected = rates(tmp_path / "parts"), rates(tmp_path / "whole")
+    np.testing.assert_allclose(found[18:], expected[18:], rtol=1e-9)
+    assert len(found) == 24 and (np.diff(found[12:18]) < 0).all()
+
+
+def test_a_schedule_that_cannot_follow_says_so(trained, folders, tmp_path):
+    assert "does not follow" in train(
+        folders, trained, "train_cfg.max_epochs=4", flags=["--resume"]
+    )
+    ends = ["param_scheduler.0.end=1", "param_scheduler.1.begin=1", "param_scheduler.1.end=2"]
+    assert "stays flat after 67%" in train(folders, tmp_path / "new", *ends)
+
+
+def test_another_batch_size_keeps_the_place_in_the_schedule(folders, tmp_path):
+    larger = "train_dataloader.batch_size=8"
+    train(folders, tmp_path / "whole", *RATES, larger)
+    train(folders, tmp_path / "parts", *RATES, "train_cfg.max_epochs=2")
+    output = train(folders, tmp_path / "parts", *RATES, larger, flags=["--resume"])
+    assert "had 6 steps, and now has 3" in output and "batch_size=4" in output
+    np.testing.assert_allclose(rates(tmp_path / "parts")[12:], rates(tmp_path / "whole")[6:])
+
+
+def test_other_settings_are_refused_or_named(trained, folders, tmp_path):
+    def resume(*options, data=folders, status=0):
+        return train(data, trained, *options, flags=["--resume"], status=status)
+
+    assert "Warning" not in resume() and "finished already" in resume()
+    assert "arm_filter='bank'" in resume("model.backbone.arm_filter=learned", status=1)
+    assert "keeps the checkpoint's optim_wrapper.optimizer.lr" in resume(
+        "optim_wrapper.optimizer.lr=1"
+    )
+    assert "drop_path_rate=0.2" in resume("model.backbone.drop_path_rate=0.1")
+    data = shutil.copytree(folders, tmp_path / "data")
+    for split in ("train", "val"):
+        (data / split / "blue").rename(data / split / "sky")
+    assert "other classes than the data has now (blue, sky)" in resume(data=data, status=1)
+
+
+def test_a_run_from_before_the_authors_mode_keeps_its_own(folders, tmp_path):
+    def go(verb, *words, options=()):
+        small = [*SMALL_DATA, "model.backbone.model_name=resnet20_cifar_aps", *options]
+        small += ["model.backbone.blur=3", "model.backbone.layers=(1,1,1)"]
+        place = ["--work-dir", tmp_path, "--data-root", folders]
+        return command(verb, tmp_path / "paper.py", *words, *place, "--cfg-options", *small)
+
+    text = command("config", "imagenet/resnet18")
+    (tmp_path / "paper.py").write_text(text)
+    go("train", options=["train_cfg.max_epochs=1"])
+    (tmp_path / "paper.py").write_text(f"{text}\nmodel['backbone']['aps_select'] = 'authors'")
+    assert "aps_select='output'" in go("test", tmp_path / "epoch_1.pth")
+    assert "goes on with its own aps_select='output'" in go("train", "--resume")
+    about = read_about(tmp_path / "last.safetensors")
+    assert about["epoch"] == 2 and "aps_select" not in about["model"]
