@@ -1,35 +1,25 @@
 PYTHON ?= python3
 NOX := .nox/runner/bin/nox
-STEP := -R
 
-.PHONY: quickstart gpu test test-timm test-openmmlab
+.PHONY: quickstart gpu test test-all
 
 quickstart: .venv/installed
 	.venv/bin/arm-plugin train digits/swin-arm
 	.venv/bin/arm-plugin test digits/swin-arm work_dirs/swin-arm/best.safetensors
 
-# The tests are small, so two lanes of one thread are faster than one lane of two.
 test: $(NOX)
-ifdef ARGS
 	$(NOX) $(ARGS)
-else
-	$(NOX) -s lint
-	$(MAKE) -j2 test-timm test-openmmlab STEP=--install-only
-	OMP_NUM_THREADS=1 $(MAKE) -j2 test-timm test-openmmlab
-endif
 
-test-timm:
-	$(NOX) $(STEP) -s tests
-
-test-openmmlab:
-	$(NOX) $(STEP) -s classic current
+# Also the exhaustive tests, everything on the oldest stack, and timm's own tests.
+test-all: $(NOX)
+	ARM_PLUGIN_TEST_ALL=1 $(NOX) $(ARGS)
 
 # On a machine with an NVIDIA GPU. PYTHON must have a CUDA build of torch.
 gpu:
 	$(PYTHON) -m pip install -e . pytest hypothesis scipy
 	$(PYTHON) -m pip install --no-deps antialiased-cnns
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m pytest -m "" tests/gpu
 	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333
 	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333 --amp
 	$(PYTHON) tools/benchmark.py --batch 64 --amp --compile
@@ -41,4 +31,4 @@ gpu:
 
 $(NOX):
 	$(PYTHON) -m venv .nox/runner
-	.nox/runner/bin/python -m pip install "nox[rattler]" filelock
+	.nox/runner/bin/python -m pip install "nox[rattler]"

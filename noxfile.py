@@ -1,15 +1,27 @@
-"""The project's checks. `make test` runs them all; `make test ARGS="-s classic"` runs one."""
+"""The project's checks. `make test` runs each session; `make test ARGS="-s classic"` runs one."""
 
+import os
 import tarfile
 from pathlib import Path
 
 import nox
-from filelock import FileLock
 
 nox.options.reuse_venv = "yes"
 nox.options.stop_on_first_error = True
 
-TEST_TOOLS = ["pytest", "hypothesis", "scipy"]
+RUNS_ALL = bool(os.environ.get("ARM_PLUGIN_TEST_ALL"))  # set by `make test-all`
+TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy"]
+# What depends most on the release of torch, timm or mmengine.
+VERSION_SENSITIVE = [
+    "tests/openmmlab",
+    "tests/cli/test_info.py",
+    "tests/models/test_contract.py",
+    "tests/models/test_loading.py",
+    "tests/models/test_weights.py",
+    "tests/ops/test_eager_paths.py",
+    "tests/test_stored.py",
+    "tests/training/test_resuming.py",
+]
 # The smallest of each kind. The others differ from these in their sizes alone.
 OUR_MODELS = (
     "swin_t_a or deit_t_arm or deit_s_aps or resnet18_aps or resnet50_aps or resnet20_cifar"
@@ -30,11 +42,9 @@ def tests(session: nox.Session) -> None:
     tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
     _install(session, *tools, extras=("train", "audit", "export"))
     session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
-    if session.posargs:
-        session.run("pytest", *session.posargs)
-        return
-    session.run("mypy")
-    session.run("pytest", "--durations=10")
+    if not session.posargs:
+        session.run("mypy")
+    _pytest(session, [])
 
 
 @nox.session(python="3.10", venv_backend="rattler")
@@ -45,7 +55,8 @@ def classic(session: nox.Session) -> None:
     limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
     tools = [*TEST_TOOLS, "tensorboard", "scikit-learn", "scikit-image"]
     _install(session, "timm==1.0.8", *hosts, *limits, *tools)
-    _test_stack(session, "-m", "not slow and not exhaustive")
+    session.run("arm-plugin", "doctor")
+    _pytest(session, [] if RUNS_ALL else VERSION_SENSITIVE, skipped=("slow",))
 
 
 @nox.session(python="3.11", venv_backend="rattler")
@@ -59,23 +70,24 @@ def current(session: nox.Session) -> None:
     _install(session, *hosts, *TEST_TOOLS, "pytest-timeout")
     session.run_install(*remove, "opencv-python", "opencv-python-headless", silent=True)
     session.install("--no-deps", "opencv-python-headless")
-    _test_stack(session, "tests/openmmlab")
-    if not session.posargs:
+    session.run("arm-plugin", "doctor")
+    _pytest(session, ["tests/openmmlab"])
+    if RUNS_ALL and not session.posargs:
         _run_timms_model_tests(session)
 
 
 def _install(session: nox.Session, *packages: str, extras: tuple[str, ...] = ()) -> None:
-    """Sessions install side by side, but only one at a time may build in the checkout."""
     project = nox.project.load_toml("pyproject.toml")["project"]
     optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
     session.install(*project["dependencies"], *optional, *packages)
-    with FileLock(session.cache_dir / "build.lock"):
-        session.install("--no-deps", "-e", ".")
+    session.install("--no-deps", "-e", ".")
 
 
-def _test_stack(session: nox.Session, *selection: str) -> None:
-    session.run("arm-plugin", "doctor")
-    session.run("pytest", *(session.posargs or ["--durations=5", *selection]))
+def _pytest(session: nox.Session, paths: list[str], skipped: tuple[str, ...] = ()) -> None:
+    marks = " and ".join(f"not {mark}" for mark in (*skipped, *["exhaustive"] * (not RUNS_ALL)))
+    # The tests are small, so a process for each core is faster than a thread for each.
+    usual = ["-n", "auto", "--maxprocesses=8", "--dist=worksteal", "--durations=10", *paths]
+    session.run("pytest", "-m", marks, *(session.posargs or usual), env={"OMP_NUM_THREADS": "1"})
 
 
 def _run_timms_model_tests(session: nox.Session) -> None:
