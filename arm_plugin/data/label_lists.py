@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -33,8 +33,13 @@ class LabelList:
     notes: list[str]
 
 
-def read_label_list(folder: Path, train_folder: Path | None = None) -> LabelList | None:
-    """None unless `folder` itself holds images, and a list for it lies nearby."""
+def read_label_list(
+    folder: Path, train_folder: Path | None = None, classes: Sequence[str] | None = None
+) -> LabelList | None:
+    """None unless `folder` itself holds images, and a list for it lies nearby.
+
+    The model's `classes` stand in for the training folders where there are none.
+    """
     loose = [path.name for path in folder.iterdir() if is_image(path.name)]
     is_official = any(name.startswith(_OFFICIAL) for name in loose)
     found = (pair for pair in _candidates(folder, is_official) if pair[0].exists())
@@ -45,8 +50,18 @@ def read_label_list(folder: Path, train_folder: Path | None = None) -> LabelList
         listed = read(source)
     except (ValueError, KeyError, IndexError, EOFError, OSError, tarfile.TarError) as error:
         raise UsageError(f"{source} is not a list of labels: {error}") from error
+    notes = []
     if all(name.isdecimal() for name in listed.values()):
-        listed = _named(listed, source, train_folder or folder.parent / "train", is_official)
+        train_folder = train_folder or folder.parent / "train"
+        trained = list(subfolders(train_folder) if train_folder.is_dir() else classes or ())
+        indices = set(map(int, listed.values()))
+        is_gapless = indices == set(range(len(indices))) and len(indices) < 1000
+        if is_gapless and is_official and len(trained) in (0, 1000):
+            notes.append(
+                f"The labels 0 to {len(indices) - 1} of {source} are taken for the first of "
+                "ImageNet's 1,000 classes. For a subset, list WordNet ids there."
+            )
+        listed = _named(listed, source, trained, is_official)
 
     names, unlisted, used = {}, [], set()
     for file in find_images(folder):
@@ -59,7 +74,7 @@ def read_label_list(folder: Path, train_folder: Path | None = None) -> LabelList
             unlisted.append(Path(file).name)
     if not names:
         raise UsageError(f"{source} lists no image of {folder}. It has {some_of(listed)}.")
-    notes = [f"{source} has no label for {some_of(unlisted)}."] * bool(unlisted)
+    notes += [f"{source} has no label for {some_of(unlisted)}."] * bool(unlisted)
     if absent := listed.keys() - used:
         notes.append(f"{folder} lacks {len(absent):,} of the {len(listed):,} images of {source}.")
     return LabelList(source, names, notes)
@@ -126,10 +141,9 @@ def _read_devkit(path: Path) -> dict[str, str]:
 
 
 def _named(
-    listed: dict[str, str], source: Path, train_folder: Path, is_official: bool
+    listed: dict[str, str], source: Path, trained: list[str], is_official: bool
 ) -> dict[str, str]:
     """Indices count ImageNet's 1,000 classes, or else the training folders."""
-    trained = list(subfolders(train_folder)) if train_folder.is_dir() else []
     indices = {int(index) for index in listed.values()}
     if not indices or not (trained or is_official):
         return listed

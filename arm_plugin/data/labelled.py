@@ -73,7 +73,7 @@ def read_class_folders(
     folder = root / split
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. {MOVE_ROOT}")
-    listed = read_label_list(folder, root / train_split)
+    listed = read_label_list(folder, root / train_split, classes)
     files = _by_class(listed) if listed else _in_class_folders(folder)
     if classes is None:
         trained = subfolders(root / train_split) if (root / train_split).is_dir() else {}

@@ -38,8 +38,8 @@ class ShiftedViews:
         if (circular_shift, crop_shift) != (None, None):
             check_integer("circular_shift", circular_shift or 0, 1)
             check_integer("crop_shift", crop_shift or 0, 1)
-        self.resize, centre_crop, *_, normalise = create_transform(**transform).transforms
-        self.height, self.width = centre_crop.size
+        self.resize, self.centre, *_, normalise = create_transform(**transform).transforms
+        self.height, self.width = self.centre.size
         self.statistics = torch.stack(torch.broadcast_tensors(normalise.mean, normalise.std))
 
     def __call__(self, image: Image.Image, index: int) -> dict[str, Tensor]:
@@ -49,12 +49,15 @@ class ShiftedViews:
     def packed(self, image: Image.Image, index: int) -> dict[str, Tensor]:
         """What `unpack_views` needs. As bytes, it is half the size of one view in float32."""
         resized = self.resize(image)
-        packed = {"inputs": self._crop(resized, (0, 0)), "statistics": self.statistics}
-        if self.circular_shift and self.crop_shift:
-            random = np.random.default_rng(index)
-            packed["shift"] = torch.tensor(draw_shift(self.circular_shift, random))
-            packed["crop"] = self._crop(resized, draw_shift(self.crop_shift, random))
-        return packed
+        if not (self.circular_shift and self.crop_shift):
+            return {"inputs": pil_to_tensor(self.centre(resized)), "statistics": self.statistics}
+        random = np.random.default_rng(index)
+        return {
+            "inputs": self._crop(resized, (0, 0)),
+            "statistics": self.statistics,
+            "shift": torch.tensor(draw_shift(self.circular_shift, random)),
+            "crop": self._crop(resized, draw_shift(self.crop_shift, random)),
+        }
 
     def _crop(self, image: Image.Image, shift: tuple[int, int]) -> Tensor:
         top = round((image.height - self.height) / 2) + shift[0]

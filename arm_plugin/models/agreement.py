@@ -32,6 +32,11 @@ def conflicts(configured: Mapping[str, Any], stored: Mapping[str, Any]) -> list[
     return [pair for pair in pairs if pair.stored != pair.configured]
 
 
+def type_name(kind: Any) -> str:
+    """A config gives a type as a class, or by a name that may have a scope."""
+    return getattr(kind, "__name__", str(kind)).rpartition(".")[2]
+
+
 def _plain(value: Any) -> Any:
     """JSON has no tuples."""
     if isinstance(value, Mapping):
@@ -55,7 +60,7 @@ def _in_full(backbone: Mapping[str, Any]) -> dict[str, Any]:
     if "model_name" not in backbone:
         defaults = OUR_OPTIONS | dict(aps_select="input", padding_mode="zeros")
         own = {key: backbone.get(key, value) for key, value in defaults.items()}
-        return own | {"type": str(backbone.get("type")).rpartition(".")[2]}
+        return own | {"type": type_name(backbone.get("type"))}
     name = backbone["model_name"]
     bare = name if ":" in name else name.partition(".")[0]  # the tag names starting weights
     described = timm.get_pretrained_cfg(bare) if timm.is_model(bare) else None

@@ -1,13 +1,17 @@
 """Loads a config with a command line's changes, and prints one."""
 
 import importlib
+import io
+import logging
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.logging import MMLogger
 from mmengine.utils import import_modules_from_strings
 
 from arm_plugin.catalog import find_config
@@ -61,14 +65,29 @@ def import_modules(config: Config) -> None:
     host = config.get("default_scope")
     if host in ("mmdet", "mmseg"):
         try:
-            importlib.import_module(f"{host}.models")
+            with _hushed():
+                importlib.import_module(f"{host}.models")
+                importlib.import_module(f"{host}.datasets")
         except Exception as error:  # the hosts refuse an mmcv by assertion
             raise UsageError(
                 f"This config needs {host}, which cannot be imported ({error}). "
                 "Run: arm-plugin doctor"
             ) from error
-        import_modules_from_strings("arm_plugin.openmmlab")  # whether or not the config asks
+        with _hushed():
+            import_modules_from_strings("arm_plugin.openmmlab")  # whether or not the config asks
     import_modules_from_strings(**config.get("custom_imports", {"imports": None}))
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The hosts remark on optional parts as they load, which is no fault."""
+    logger, nothing = MMLogger.get_current_instance(), logging.Filter("nothing")
+    logger.addFilter(nothing)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.removeFilter(nothing)
 
 
 def _move_data(config: Config, root: str) -> None:

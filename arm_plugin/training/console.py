@@ -98,6 +98,11 @@ def _log_print(*values: Any, **_: Any) -> None:
     MMLogger.get_current_instance().info(" ".join(map(str, values)))
 
 
+def _log_at_level(message: str, logger: Any = None, level: int = logging.INFO) -> None:
+    """mmengine's loader only prints the keys that do not fit."""
+    MMLogger.get_current_instance().log(level, message)
+
+
 @contextmanager
 def everything_logged() -> Iterator[None]:
     """Python's warnings, our models' messages and pycocotools' prints go through the run's log."""
@@ -107,6 +112,7 @@ def everything_logged() -> Iterator[None]:
         warnings.showwarning = _log_warning  # type: ignore[assignment]
         ours.addHandler(handler)
         stack.callback(ours.removeHandler, handler)
+        stack.enter_context(patch("mmengine.runner.checkpoint.print_log", _log_at_level))
         for name in {"pycocotools.coco", "pycocotools.cocoeval"} & sys.modules.keys():
             stack.enter_context(patch.object(sys.modules[name], "print", _log_print, create=True))
         yield

@@ -22,9 +22,16 @@ class ClassificationHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if not runner.cfg.get("resume"):
             checkpoint["state_dict"] = bare_weights(checkpoint)
-        given = {key.removeprefix("backbone.") for key in bare_weights(checkpoint)}
+        given = {k.removeprefix("backbone."): v for k, v in bare_weights(checkpoint).items()}
         own = unwrap_model(runner.model).backbone.state_dict()
-        if given.isdisjoint(own):  # mmengine would log that, and train from scratch
+        shared = given.keys() & own.keys()
+        misshapen = {key for key in shared if given[key].shape != own[key].shape}
+        if len(misshapen) > max(len(shared) / 2, 4):  # more than new heads
+            raise CheckpointError(
+                f"{runner._load_from} is of another model: {len(misshapen)} of its tensors have "
+                f"other shapes, such as {min(misshapen)}."
+            )
+        if not shared:  # mmengine would log that, and train from scratch
             raise CheckpointError(
                 f"{runner.cfg.get('load_from') or 'The checkpoint'} fits no weight of the model. "
                 f"It seems to hold {layouts.describe(given)}. See: arm-plugin convert --help"

@@ -52,7 +52,9 @@ def train(
         if "base_batch_size" not in config.get("auto_scale_lr", {}):
             raise UsageError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         config.auto_scale_lr.enable = True
-    config.setdefault("default_hooks", {}).setdefault("divergence", dict(type="DivergenceHook"))
+    config.default_hooks = {"divergence": dict(type="DivergenceHook")} | dict(
+        config.get("default_hooks") or {}
+    )
     import_modules(config)
     with ranks.started(config, launcher) as notes, ExitStack() as stack:
         if check:
@@ -108,9 +110,9 @@ class _Departure(Hook):
         _describe_data(runner)
         if runner.iter < runner.max_iters:
             warn(*preflight.check_run(runner, folder, continues), *schedule.misfits(runner))
-            warn(*resuming.replay_notes(runner) if checkpoint else ())
         else:
             say("The run is finished already.")
+        warn(*resuming.replay_notes(runner) if checkpoint else ())
         if self.only_checks:
             if folder.results() and not continues:
                 say(f"{folder.path} holds an earlier run, which would move into a subfolder.")
@@ -119,7 +121,7 @@ class _Departure(Hook):
             staying = config_files(runner.cfg) + [Path(each) for each in [checkpoint] if each]
             if moved := ranks.on_first_rank(lambda: folder.set_aside(runner.timestamp, staying)):
                 say(f"The earlier run in this work directory has moved to {moved}")
-        resuming.adopt_best(runner, folder)
+        resuming.adopt_best(runner, folder, continues)
         write_config(runner)
         say(f"Log: {runner.logger.log_file}")
 

@@ -23,7 +23,9 @@ def choose(config: Config, amp: bool | str) -> str | None:
         )
     if on_cpu and precision == "float16":
         raise UsageError("--amp float16 needs a GPU. A CPU takes --amp bfloat16.")
-    if get_device() == "cuda" and precision == "bfloat16" and not torch.cuda.is_bf16_supported():
+    # Not is_bf16_supported, which counts a slow emulation.
+    is_old = get_device() == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+    if is_old and precision == "bfloat16":
         raise UsageError("This GPU has no bfloat16. Use --amp float16.")
     return precision
 

@@ -52,6 +52,8 @@ def validate(runner: Runner, batches: Iterable[Any]) -> dict[str, Any]:
     model, evaluator, count = unwrap_model(runner.model), copy.copy(runner.val_evaluator), 0
     # CocoMetric may keep the first labels that it sees as those of the whole set.
     evaluator.metrics = [copy.copy(metric) for metric in evaluator.metrics]
+    for metric in evaluator.metrics:
+        metric.outfile_prefix = metric.output_dir = None  # an earlier run's predictions stay
     scores = all(type(metric).__name__ in _TAKE_A_PART for metric in evaluator.metrics)
     model.eval()
     with _explained(runner):
@@ -124,13 +126,18 @@ def free_disk(folder: WorkDir) -> int:
     return shutil.disk_usage(next(each for each in (place, *place.parents) if each.exists())).free
 
 
-def disk_needed(runner: Runner, folder: WorkDir, kept: int | None = None) -> int:
-    """At the peak, when a checkpoint is written before an old one goes."""
-    settings, model = folder.settings, unwrap_model(runner.model)
-    weights = _bytes(model.state_dict())
+def _checkpoint_size(runner: Runner) -> tuple[int, int]:
+    """The bytes of the weights, and of the optimiser's state."""
+    model = unwrap_model(runner.model)
     defaults = getattr(getattr(runner.optim_wrapper, "optimizer", None), "defaults", {})
     moments = 2 if "betas" in defaults else 1 if defaults.get("momentum") else 0
-    state = moments * _bytes([each for each in model.parameters() if each.requires_grad])
+    trained = [each for each in model.parameters() if each.requires_grad]
+    return _bytes(model.state_dict()), moments * _bytes(trained)
+
+
+def disk_needed(runner: Runner, folder: WorkDir, kept: int | None = None) -> int:
+    """At the peak, when a checkpoint is written before an old one goes."""
+    settings, (weights, state) = folder.settings, _checkpoint_size(runner)
     length = runner.max_epochs if settings.get("by_epoch", True) else runner.max_iters
     saves = -(-length // interval) if (interval := settings.get("interval", 1)) > 0 else 1
     limit = kept or settings.get("max_keep_ckpts", -1)
@@ -143,14 +150,15 @@ def _check_disk(runner: Runner, folder: WorkDir, continues: bool) -> list[str]:
         return []
     check_writable(folder.checkpoint_folder / "checkpoint")
     reused = sum(file.lstat().st_size for file in folder.results()) if continues else 0
-    free, needed = free_disk(folder), disk_needed(runner, folder) - reused
+    one = sum(_checkpoint_size(runner))  # which is written before an old one goes
+    free, needed = free_disk(folder), max(disk_needed(runner, folder) - reused, one)
     if free >= needed:
         return []
     message = (
         f"The checkpoints need {size_text(needed)}, and the disk of {folder.checkpoint_folder} has "
         f"{size_text(free)} free. Make room, or lower default_hooks.checkpoint.max_keep_ckpts."
     )
-    if free < disk_needed(runner, folder, kept=1) - reused:
+    if free < max(disk_needed(runner, folder, kept=1) - reused, one):
         raise UsageError(message)
     return [message]
 
@@ -186,7 +194,7 @@ def _check_loaders(runner: Runner) -> list[str]:
         cpus = max(cpus // local_ranks(), 1)
     if workers > cpus:
         notes.append(
-            f"{workers} data workers share {cpus} CPUs on each rank. Lower "
+            f"Each rank has more data workers ({workers}) than CPUs ({cpus}). Lower "
             "train_dataloader.num_workers, or under Slurm raise CPUS_PER_TASK."
         )
     return notes

@@ -90,7 +90,7 @@ def _time_validation(runner: Runner) -> float:
             yield batch
             seconds.append(time.monotonic() - last)
             last += seconds[-1]
-            if on_first_rank(lambda: sum(seconds) > _VALIDATION_SECONDS):
+            if on_first_rank(lambda: len(seconds) > 1 and sum(seconds) > _VALIDATION_SECONDS):
                 return
 
     figures = figures_text(preflight.validate(runner, batches())) or "no figures"

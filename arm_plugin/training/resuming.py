@@ -9,13 +9,13 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from arm_plugin.errors import CheckpointError, UsageError, some_of
-from arm_plugin.models.agreement import OUR_OPTIONS, backbone_conflicts, conflicts
+from arm_plugin.models.agreement import OUR_OPTIONS, backbone_conflicts, conflicts, type_name
 from arm_plugin.models.weights import StoredRun, read_run, read_weights
 from arm_plugin.training import schedule
 from arm_plugin.training.workdir import WorkDir
 
 # The paper-table configs set these. A run that began without them goes on without them.
-_NEW_RUNS_ONLY = ("aps_select", "blur_border", "zero_init_last")
+_NEW_RUNS_ONLY = dict(aps_select="authors", blur_border="reflect")
 _RECIPE = ("model", "optim_wrapper", "auto_scale_lr", "train_dataloader")
 _FREE_TO_CHANGE = (
     *("workers", "pin_memory", "prefetch_factor", "data_root", "ann_file", "with_cp"),
@@ -78,11 +78,11 @@ def _read(checkpoint: str, is_last: bool) -> StoredRun:
 def _check_model(config: Config, stored: StoredRun, checkpoint: str) -> list[str]:
     backbone, notes = config.model.get("backbone") or {}, []
     trained = stored.about.get("model")
-    for conflict in backbone_conflicts(backbone, stored.about) if trained else ():
-        is_new = conflict.key in _NEW_RUNS_ONLY and conflict.key not in (trained or {})
-        if is_new and conflict.configured in ("authors", "reflect"):
-            del backbone[conflict.key]
-            notes.append(f"The run goes on with its own {conflict}.")
+    for key, value in _NEW_RUNS_ONLY.items():
+        if trained and key not in trained and backbone.get(key) == value:
+            found = [each for each in backbone_conflicts(backbone, stored.about) if each.key == key]
+            notes += [f"The run goes on with its own {conflict}." for conflict in found]
+            del backbone[key]
     if found := backbone_conflicts(backbone, stored.about):
         raise CheckpointError(
             f"{checkpoint} is of another model: it was trained with {', '.join(map(str, found))}. "
@@ -92,8 +92,10 @@ def _check_model(config: Config, stored: StoredRun, checkpoint: str) -> list[str
 
 
 def _flat(tree: Any, path: str = "") -> dict[str, Any]:
+    if isinstance(tree, list | tuple) and any(isinstance(x, Mapping | list | tuple) for x in tree):
+        tree = dict(enumerate(tree))
     if not isinstance(tree, Mapping):
-        return {path: tree}
+        return {path: type_name(tree) if path.endswith("type") else tree}
     branches = (_flat(value, f"{path}.{key}".lstrip(".")) for key, value in tree.items())
     return {key: value for branch in branches for key, value in branch.items()}
 
@@ -106,7 +108,6 @@ def _changes(config: Config, stored: Mapping[str, Any]) -> list[str]:
         each
         for each in conflicts(now, before)
         if not each.key.endswith((*_FREE_TO_CHANGE, *OUR_OPTIONS))
-        and not isinstance(each.stored, list)
     ]
     ignored = [each for each in found if each.key.startswith(("optim_wrapper.optimizer", "auto_"))]
     notes = []
@@ -128,7 +129,7 @@ def check_classes(runner: Runner, start: Start) -> None:
         )
 
 
-def adopt_best(runner: Runner, folder: WorkDir) -> None:
+def adopt_best(runner: Runner, folder: WorkDir, continues: bool) -> None:
     """mmengine would remove the stored run's best checkpoint, in whatever folder that lies."""
     hub = runner.message_hub
     for key in [key for key in hub.runtime_info if key.startswith("best_ckpt")]:
@@ -137,7 +138,8 @@ def adopt_best(runner: Runner, folder: WorkDir) -> None:
             hub.update_info(key, str(here))
         elif "://" not in stored:
             hub.pop_info(key)
-            hub.pop_info(key.replace("best_ckpt", "best_score"))
+            if not continues:  # a new folder needs a best of its own
+                hub.pop_info(key.replace("best_ckpt", "best_score"))
 
 
 def replay_notes(runner: Runner) -> list[str]:

@@ -6,6 +6,9 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from arm_plugin.errors import some_of
+from arm_plugin.models.agreement import conflicts
+
 _SMOOTH = ("Cosine", "Poly", "Linear", "OneCycle")  # the kinds whose shape depends on their end
 _POSITION = ("last_step", "_global_step", "_last_value", "base_values")
 
@@ -55,21 +58,41 @@ def shapes(runner: Runner) -> list[dict[str, Any]]:
 
 
 def refit(runner: Runner, configured: list[dict[str, Any]]) -> list[str]:
-    """After a resume, in which mmengine has replaced the `configured` shapes by the stored ones."""
+    """After a resume, in which mmengine has replaced the `configured` shapes by the stored ones.
+
+    Those stay unless the run has another length now.
+    """
     loop, schedulers = runner.train_loop, _listed(runner.param_schedulers)
+    lengths = dict(max_epochs=runner.max_epochs, max_iters=runner.max_iters)
+    is_resized = any(runner.message_hub.get_info(key, now) != now for key, now in lengths.items())
     notes = []
     if isinstance(loop, EpochBasedTrainLoop) and loop.epoch:
         before, now = loop.iter / loop.epoch, len(loop.dataloader)
         if before != now and before.is_integer():
             loop._iter = loop.epoch * now
             notes.append(f"An epoch had {before:,.0f} steps, and now has {now:,}.")
-    is_same = all(
-        state.get(key, value) == value
-        for state, shape in zip(shapes(runner), configured, strict=True)
-        for key, value in shape.items()
-    )
-    if (is_same and not notes) or any(getattr(each, "need_val_args", False) for each in schedulers):
-        return notes
+    pairs = zip(shapes(runner), configured, strict=True)
+    differing = [conflict for stored, own in pairs for conflict in conflicts(own, stored)]
+    if not (differing := [each for each in differing if each.configured is not None]) and not notes:
+        return []
+    if not (is_resized or notes) or any(getattr(s, "need_val_args", False) for s in schedulers):
+        kept = f"The run keeps the checkpoint's param_scheduler: {some_of(map(str, differing))}."
+        return notes + [kept] * bool(differing)
+    rate = _rate(runner)
+    _replay(runner)
+    return [
+        *notes,
+        f"The learning rate follows the config from here, and goes from {rate:.3g} to "
+        f"{_rate(runner):.3g}.",
+    ]
+
+
+def _rate(runner: Runner) -> float:
+    return next(iter(runner.optim_wrapper.get_lr().values()))[0]
+
+
+def _replay(runner: Runner) -> None:
+    loop, schedulers = runner.train_loop, _listed(runner.param_schedulers)
     # Each step of a scheduler starts from the last value, so all steps are taken again.
     for scheduler in schedulers:
         for group in scheduler.optimizer.param_groups:
@@ -84,7 +107,6 @@ def refit(runner: Runner, configured: list[dict[str, Any]]) -> list[str]:
         for scheduler in sorted(schedulers, key=lambda each: each.by_epoch):
             if ends_epoch or not scheduler.by_epoch:
                 scheduler.step()
-    return notes
 
 
 def misfits(runner: Runner) -> list[str]:

@@ -84,7 +84,9 @@ class WorkDir:
         target = self._new_subfolder(max(file.lstat().st_mtime for file in results))
         staying = list(staying)
         for source in [*results, *configs, *(each for each in logs if each.name != own_log)]:
-            moved = source.parent / target.name / source.name
+            # The hook saves a work directory's checkpoints in a folder of the same name.
+            beside = target if source.parent == self.path else source.parent.with_name(target.name)
+            moved = beside / source.name
             moved.parent.mkdir(exist_ok=True)
             if any(is_same_file(source, each) for each in staying):
                 shutil.copy2(source, moved)
@@ -98,7 +100,7 @@ class WorkDir:
 
     def _new_subfolder(self, ended: float) -> Path:
         name = time.strftime("run_%Y%m%d_%H%M%S", time.localtime(ended))
-        folders = {self.path, self.checkpoint_folder}
+        folders = {self.path, self.checkpoint_folder.parent}
         while any((folder / name).exists() for folder in folders):
             name += "+"
         (self.path / name).mkdir()

@@ -103,6 +103,9 @@ def test_a_subset_of_the_classes_and_gaps_are_named(root):
 def test_indices_may_count_the_training_folders(classes, expected, root):
     text_list("{} {}\n", [1, 0, 1, 0])(make(root, *(f"train/{name}/a.png" for name in classes)))
     assert labels(root) == expected
+    shutil.rmtree(root / "train")
+    assert labels(root, classes=sorted(classes)) == [1, 0, 1, 0]
+    assert "taken for the first of ImageNet's" in read_class_folders(root, "val").notes[0]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_amp_takes_a_type_or_none(words, expected):
 )
 def test_each_device_gets_its_wrapper(device, amp, wrapper, monkeypatch):
     monkeypatch.setattr(precision, "get_device", lambda: device)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     config = Config(dict(optim_wrapper={}))
     precision.for_training(config, precision.choose(config, amp))
     assert config.optim_wrapper.type == wrapper

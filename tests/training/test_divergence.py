@@ -55,8 +55,8 @@ def test_before_any_checkpoint_and_after_a_resume(trained, folders, tmp_path):
 
 
 def test_a_config_without_the_hook_is_guarded_too(tmp_path):
-    text = command("config", "digits/swin-arm").replace("divergence=", "unused=")
-    (tmp_path / "old.py").write_text(f"{text}\ndel default_hooks['unused']")
+    text = command("config", "digits/swin-arm")
+    (tmp_path / "old.py").write_text(f"{text}\ndel default_hooks")
     options = ["--cfg-options", "optim_wrapper.optimizer.lr=1e30"]
     assert "The loss is nan" in command("train", "old.py", *options, cwd=tmp_path, status=1)
 

@@ -1,13 +1,16 @@
 """A resumed run is the stored run, or the command says what differs."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from arm_plugin.models.agreement import backbone_conflicts
 from arm_plugin.models.weights import read_about, read_weights
-from tests.training.commands import PROBES, SMALL_DATA, command, contents, train
+from arm_plugin.training import resuming
+from tests.training.commands import PROBES, SMALL_DATA, SMALL_RESNET, command, contents, train
 
 RATES = [PROBES, "default_hooks.rates.type=RecordRates"]
 
@@ -103,14 +106,61 @@ def test_a_run_from_before_the_authors_mode_keeps_its_own(folders, tmp_path):
     def go(verb, *words, options=()):
         small = [*SMALL_DATA, "model.backbone.model_name=resnet20_cifar_aps", *options]
         small += ["model.backbone.blur=3", "model.backbone.layers=(1,1,1)"]
+        small += ["model.backbone.padding_mode=zeros"]
         place = ["--work-dir", tmp_path, "--data-root", folders]
         return command(verb, tmp_path / "paper.py", *words, *place, "--cfg-options", *small)
 
     text = command("config", "imagenet/resnet18")
     (tmp_path / "paper.py").write_text(text)
     go("train", options=["train_cfg.max_epochs=1"])
-    (tmp_path / "paper.py").write_text(f"{text}\nmodel['backbone']['aps_select'] = 'authors'")
+    papers = "model['backbone'].update(aps_select='authors', blur_border='reflect')"
+    (tmp_path / "paper.py").write_text(f"{text}\n{papers}")
     assert "aps_select='output'" in go("test", tmp_path / "epoch_1.pth")
     assert "goes on with its own aps_select='output'" in go("train", "--resume")
     about = read_about(tmp_path / "last.safetensors")
-    assert about["epoch"] == 2 and "aps_select" not in about["model"]
+    assert about["epoch"] == 2 and not {"aps_select", "blur_border"} & about["model"].keys()
+
+
+def test_at_the_same_length_the_stored_schedule_stays(folders, tmp_path):
+    steps = ["param_scheduler.0.step_size=1", "default_hooks.checkpoint.max_keep_ckpts=2"]
+    words = ["train", "imagenet/resnet18", "--data-root", folders, "--work-dir", tmp_path]
+    command(*words, "--cfg-options", *SMALL_RESNET, *steps)
+    words += ["--resume", tmp_path / "epoch_1.pth", "--cfg-options", *SMALL_RESNET, *RATES]
+    assert "keeps the checkpoint's param_scheduler: step_size=1" in command(*words)
+    np.testing.assert_allclose(rates(tmp_path), [0.01] * 6)
+
+
+def test_the_best_score_outlives_its_pth_file(trained, folders):
+    next(trained.glob("best_*.pth")).unlink()
+    best = (trained / "best.safetensors").read_bytes()
+    worse = ["val_dataloader.dataset.transform.std=1e9,1e9,1e9", "train_cfg.max_epochs=4"]
+    checkpoint = torch.load(trained / "epoch_3.pth", weights_only=False)
+    checkpoint["message_hub"]["runtime_info"]["best_score"] = 90.0
+    torch.save(checkpoint, trained / "epoch_3.pth")
+    train(folders, trained, *worse, flags=["--resume"])
+    assert (trained / "best.safetensors").read_bytes() == best
+
+
+def test_a_full_disk_is_found_on_resuming_too(trained, folders, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    longer = "train_cfg.max_epochs=4"
+    assert "Make room" in train(folders, trained, longer, flags=["--resume"], status=1)
+
+
+def test_load_from_refuses_another_width_and_logs_a_new_head(trained, folders, tmp_path):
+    start = [f"load_from={trained / 'last.safetensors'}", "train_cfg.max_epochs=1"]
+    wider = train(folders, tmp_path / "a", *start, "model.backbone.embed_dim=16", status=1)
+    assert "is of another model" in wider
+    assert "size mismatch" in train(folders, tmp_path / "b", *start, "model.backbone.num_classes=4")
+    assert "size mismatch" in next(tmp_path.glob("b/*/*.log")).read_text()
+
+
+def test_changes_within_lists_are_named_and_types_may_be_classes():
+    def config(kind, flip):
+        loader = dict(dataset=dict(pipeline=[dict(type=kind), dict(type="Flip", prob=flip)]))
+        return dict(model=dict(backbone=dict(type=kind)), train_dataloader=loader)
+
+    stored = config("torch.nn.Identity", 0.5)
+    assert resuming._changes(config(torch.nn.Identity, 0.5), stored) == []
+    assert "pipeline.1.prob=0.5" in resuming._changes(config("Identity", 0), stored)[0]
+    assert backbone_conflicts(dict(type=torch.nn.Identity), stored["model"]) == []

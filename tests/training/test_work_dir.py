@@ -76,7 +76,10 @@ def test_checkpoints_in_another_folder_move_too(folders, tmp_path):
     train(folders, tmp_path / "run", ONE_EPOCH, elsewhere)
     before = contents(tmp_path / "disk/run")
     train(folders, tmp_path / "run", ONE_EPOCH, elsewhere, "randomness.seed=1")
-    assert contents(next(tmp_path.glob("disk/run/run_*"))) == before
+    (moved,) = tmp_path.glob("run/run_*")
+    assert contents(tmp_path / "disk" / moved.name) == before
+    output = train(folders, moved, ONE_EPOCH, elsewhere, flags=["--resume"])
+    assert f"Weights: {tmp_path / 'disk' / moved.name}" in output
 
 
 def test_no_command_rewrites_the_config_of_a_run(trained, earlier, folders):
