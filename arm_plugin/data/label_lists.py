@@ -1,6 +1,5 @@
 """Labels for a flat folder of images, from the lists that come with copies of ImageNet."""
 
-import csv
 import io
 import re
 import tarfile
@@ -112,12 +111,15 @@ def _read_text(path: Path) -> dict[str, str]:
 
 
 def _read_kaggle(path: Path) -> dict[str, str]:
-    listed = {}
-    for number, row in enumerate(csv.reader(path.read_text("utf-8-sig").splitlines()), 1):
-        if len(row) > 1 and (wordnet_id := re.match(r"\s*(n\d{8})\b", row[1])):
-            listed[_key(row[0].strip())] = wordnet_id[1]  # each box of an image has its class
-        elif "".join(row).strip() and row[0].strip() != "ImageId":
-            raise ValueError(f"line {number} is not an ImageId, a comma and a PredictionString.")
+    """Each box of an image has the image's class. A spreadsheet may have changed the commas."""
+    listed: dict[str, str] = {}
+    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
+        if entry := re.match(r'[\s"]*([^,;\t"]+?)[ "]*[,;\t][\s"]*(n\d{8})\b', line):
+            listed[_key(entry[1])] = entry[2]
+        elif listed and re.search(r"\w", line):  # what stands above the first row is the header
+            raise ValueError(f"line {number} is not an ImageId and a PredictionString.")
+    if not listed:
+        raise ValueError("no line has an ImageId and then a PredictionString.")
     return listed
 
 

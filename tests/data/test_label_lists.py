@@ -33,6 +33,11 @@ def kaggle(root):
     write(root / "LOC_val_solution.csv", "\r\n".join(["ImageId,PredictionString", *rows[::-1]]))
 
 
+def kaggle_from_a_spreadsheet(root):
+    rows = [f'"{name[:-5]}";"{i} 1 2 3 4"' for name, i in zip(NAMES, IDS, strict=True)]
+    write(root / "LOC_val_solution.csv", "\n".join(["\ufeffsep=;", "imageid;boxes", *rows, ";"]))
+
+
 def devkit(root):
     data = root / "ILSVRC2012_devkit_t12/data"
     write(data / "ILSVRC2012_validation_ground_truth.txt", "3\n1\n2\n1\n")
@@ -59,6 +64,7 @@ FORMS = {
     "from Windows": text_list("val\\{}\t{} \r\n\r\n", start="\ufeff"),
     "WordNet ids": text_list("{} {}\n", IDS),
     "Kaggle": kaggle,
+    "Kaggle, saved again": kaggle_from_a_spreadsheet,
     "devkit": devkit,
     "packed devkit": packed_devkit,
     "half sorted": half_sorted,
@@ -116,7 +122,7 @@ def test_indices_may_count_the_training_folders(classes, expected, root):
         ("meta/val.txt", f"{NAMES[0]} 1000", "label 1000"),
         ("meta/val.txt", f"{NAMES[0]} 1\n{NAMES[0]} 2", "second label"),
         ("meta/val.txt", "a.png 1", "lists no image"),
-        ("LOC_val_solution.csv", "ImageId,PredictionString\na;n01443537", "line 2"),
+        ("LOC_val_solution.csv", "ImageId,PredictionString\na,n01443537\nb,", "line 3"),
         ("ILSVRC2012_devkit_t12.tar.gz", "<html>", "not a list of labels"),
     ],
 )
