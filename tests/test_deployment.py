@@ -1,6 +1,7 @@
 """Autocast, torch.compile, torch.export and ONNX, for every kind of model."""
 
 import json
+import sys
 
 import pytest
 import timm
@@ -11,7 +12,6 @@ from arm_plugin import GridLock, add_aps, add_arm, exporting
 from arm_plugin.cli.main import main
 from arm_plugin.errors import UsageError
 from arm_plugin.models.weights import write_weights
-from arm_plugin.ops import phase
 from tests import reference
 from tests.models.small import host, ours
 
@@ -31,6 +31,7 @@ KINDS = {
     "add_aps": lambda: add_aps(timm.create_model("convnext_atto", **CONVNEXT), (3, 32, 32)),
     "lock": lambda: GridLock(host("deit", **DEIT)),
 }
+CHOOSERS = ("select_phase", "select_level_phase", "select_rounded_phase")
 INVARIANT = [kind for kind in KINDS if kind.endswith("aps")]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -44,40 +45,47 @@ def kinds_with(*quick):
 newer_torch = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 
 
+@pytest.fixture
+def choices(monkeypatch):
+    """Each choice of phase that a model makes, with the l2 norm's where a blur levels the l1."""
+    made = []
+
+    def recorded(choose):
+        def call(x, stride, criterion, *rest):
+            found = choose(x, stride, criterion, *rest)
+            made.append((x.detach().clone(), stride, criterion.replace("1", "2"), found))
+            return found
+
+        return call
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("arm_plugin.layers", "arm_plugin.models")):
+            for function in set(CHOOSERS) & vars(module).keys():
+                monkeypatch.setattr(module, function, recorded(getattr(module, function)))
+    return made
+
+
 def build(kind):
     return reference.awake(KINDS[kind]()).eval()
 
 
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_on_activations_whose_squares_overflow_float16(kind, dtype):
+def test_autocast_on_activations_whose_squares_overflow_float16(kind, dtype, choices):
     if dtype == torch.float16 and torch.__version__ < "2.6":
         pytest.skip("CPU autocast to float16 needs a newer torch")
     model, x = KINDS[kind]().train(), 3000 * torch.randn(2, 3, 64, 64)
     x = x if kind.endswith("aps") else x[..., :32, :32]
+    choices.clear()
     with torch.autocast("cpu", dtype):
         logits = model(x)
+    # An overflow would tie all phases, and a tie gives finite logits too.
+    assert bool(choices) == (kind in INVARIANT)
+    for maps, stride, criterion, found in choices:
+        assert found.tolist() == [list(reference.best_phase(m, stride, criterion)) for m in maps]
     logits.float().mean().backward()
     assert logits.isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-
-
-@pytest.mark.parametrize("kind", [kind for kind in INVARIANT if kind != "add_aps"])
-@torch.no_grad()
-def test_large_activations_in_float16_do_not_tie_the_phases(kind, monkeypatch):
-    """An overflow would tie all phases, and a tie gives finite and invariant logits too."""
-    if torch.__version__ < "2.6":
-        pytest.skip("CPU autocast to float16 needs a newer torch")
-    choices, choose = [], phase._best_place
-
-    def recorded(scores, hashes):
-        choices.append(scores.flatten(1))
-        return choose(scores, hashes)
-
-    monkeypatch.setattr(phase, "_best_place", recorded)
-    with torch.autocast("cpu", torch.float16):
-        KINDS[kind]().eval()(3000 * torch.randn(4, 3, 64, 64))
-    assert choices and all((scores.amax(1) > scores.amin(1)).all() for scores in choices[:2])
 
 
 @every_kind
