@@ -1,5 +1,6 @@
 """Keeps the learning rate's schedule in line with the length of a run."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from arm_plugin.errors import some_of
 from arm_plugin.models.agreement import conflicts
 
 _SMOOTH = ("Cosine", "Poly", "Linear", "OneCycle")  # the kinds whose shape depends on their end
+_LENGTHS = ("end", "T_max", "total_iters")
 _POSITION = ("last_step", "_global_step", "_last_value", "base_values")
 
 
@@ -80,11 +82,11 @@ def refit(runner: Runner, configured: list[dict[str, Any]]) -> list[str]:
         return notes + [kept] * bool(differing)
     rate = _rate(runner)
     _replay(runner)
-    return [
-        *notes,
-        f"The learning rate follows the config from here, and goes from {rate:.3g} to "
-        f"{_rate(runner):.3g}.",
-    ]
+    if others := [each for each in differing if each.key not in _LENGTHS]:
+        notes.append(f"param_scheduler changes here. Until now it had {some_of(map(str, others))}.")
+    if not math.isclose(rate, _rate(runner)):
+        notes.append(f"The learning rate goes from {rate:.3g} to {_rate(runner):.3g}.")
+    return notes
 
 
 def _rate(runner: Runner) -> float:

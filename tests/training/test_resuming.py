@@ -128,6 +128,8 @@ def test_at_the_same_length_the_stored_schedule_stays(folders, tmp_path):
     words += ["--resume", tmp_path / "epoch_1.pth", "--cfg-options", *SMALL_RESNET, *RATES]
     assert "keeps the checkpoint's param_scheduler: step_size=1" in command(*words)
     np.testing.assert_allclose(rates(tmp_path), [0.01] * 6)
+    output = command(*words, "train_cfg.max_epochs=3")
+    assert "Until now it had step_size=1" in output and "from 0.01 to 0.1." in output
 
 
 def test_the_best_score_outlives_its_pth_file(trained, folders):
