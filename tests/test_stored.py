@@ -1,6 +1,7 @@
 """What users stored with a release opens whole in this one."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from tests.stored import OPTIONS, pictures
 from tests.training.commands import command
 
 FOLDER = Path(__file__).parent / "stored/format_1"
+PICKLES = FOLDER.parent / "pickles_1"
+PICKLED_LOGITS = json.loads((PICKLES / "logits.json").read_text())
 
 
 def leaves(tree, path=""):
@@ -79,3 +82,17 @@ def test_files_of_a_later_release_ask_for_an_upgrade(tmp_path):
     save_file({"weight": torch.ones(1)}, path, {"arm_plugin": '{"format": 2}'})
     with pytest.raises(CheckpointError, match="format 2. Upgrade"):
         load_classifier(path, True)
+
+
+def unpickled(name):
+    with lzma.open(PICKLES / f"{name}.pt.xz") as file:
+        return torch.load(file, weights_only=False)
+
+
+@pytest.mark.slow  # they hold the attributes of a newer timm than the classic stack's
+@pytest.mark.parametrize("name", PICKLED_LOGITS)
+def test_a_pickled_model_gives_the_logits_that_it_gave(name):
+    model = unpickled(name)
+    model.load_state_dict(model.state_dict())  # which runs the hooks that the pickle names
+    expected = torch.tensor(PICKLED_LOGITS[name])
+    torch.testing.assert_close(model(pictures()[:2]), expected, atol=1e-4, rtol=0)

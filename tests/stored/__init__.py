@@ -1,6 +1,7 @@
 """Files that releases wrote, in a folder for each format. Add to them, and never change one."""
 
 import torch
+from timm.models.vision_transformer import VisionTransformer
 
 # With "digits/swin-arm", what the checkpoints were trained from.
 OPTIONS = [
@@ -17,3 +18,7 @@ def pictures():
     """From 0 to 1, and from no random stream."""
     index = torch.arange(6 * 3 * 16 * 16, dtype=torch.float64)
     return (index**1.5 / 900).sin().abs().float().view(6, 3, 16, 16)
+
+
+class OwnViT(VisionTransformer):
+    """A user's subclass, which one of the pickles holds combined with ours."""
