@@ -14,10 +14,10 @@ TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy"]
 # What depends most on the release of torch, timm or mmengine.
 VERSION_SENSITIVE = [
     "tests/openmmlab",
+    "tests/checkpoints/test_files.py",
     "tests/cli/test_info.py",
     "tests/models/test_contract.py",
     "tests/models/test_loading.py",
-    "tests/models/test_weights.py",
     "tests/ops/test_eager_paths.py",
     "tests/test_stored.py",
     "tests/training/test_resuming.py",

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from arm_plugin.catalog import is_config
+from arm_plugin.checkpoints.agreement import OUR_OPTIONS
+from arm_plugin.checkpoints.header import architecture
 from arm_plugin.errors import UsageError, check_integer
+from arm_plugin.inference.timm_models import load_classifier, rebuild
 from arm_plugin.layers.arm import BankFilter
-from arm_plugin.models.agreement import OUR_OPTIONS
-from arm_plugin.models.creation import architecture
-from arm_plugin.models.naming import load_classifier, rebuild
 
 _SIZES = dict(t="tiny", s="small", b="base")
 _HOST_BACKBONES = dict(SwinARM="SwinTransformer", DeiTARM="VisionTransformer", ResNetAPS="ResNet")

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.files import check_outputs, check_writable, write_whole
+from arm_plugin.inference.timm_models import load_classifier
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models.naming import load_classifier
 
 _TOLERANCE = 1e-4  # of the largest logit
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph

@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arm_plugin import GridLock, add_aps, add_arm, exporting
+from arm_plugin.checkpoints.files import write_weights
 from arm_plugin.cli.main import main
 from arm_plugin.errors import UsageError
-from arm_plugin.models.weights import write_weights
 from tests import reference
 from tests.models.small import host, ours
 

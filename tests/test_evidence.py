@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from arm_plugin.checkpoints.files import read_weights
 from arm_plugin.data.cifar import CLASSES
 from arm_plugin.errors import UsageError
-from arm_plugin.models.weights import read_weights
 from tests.training.commands import ROOT, command
 
 pytestmark = pytest.mark.slow

@@ -13,15 +13,18 @@ from tests.training.commands import run
 
 ROOT = Path(__file__).parents[1]
 ROWS = [
-    ["errors"],
+    ["errors", "legacy"],
     ["catalog", "doctor", "files"],
     ["ops"],
     ["layers"],
     ["data", "metrics"],
+    ["checkpoints"],
+    ["adapters"],
     ["models"],
+    ["inference"],
     ["training"],
     ["openmmlab"],
-    ["auditing", "conversion", "counting", "exporting"],
+    ["auditing", "counting", "exporting"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 
 from arm_plugin import audit
 from arm_plugin.auditing import Report
+from arm_plugin.checkpoints.files import read_about, read_weights
+from arm_plugin.checkpoints.hosts import convert
 from arm_plugin.errors import CheckpointError, UsageError
-from arm_plugin.models.convert import convert
-from arm_plugin.models.naming import load_classifier
-from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.inference.timm_models import load_classifier
 from tests.stored import OPTIONS, pictures
 from tests.training.commands import command
 

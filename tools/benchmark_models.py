@@ -13,9 +13,9 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from arm_plugin import GridLock
+from arm_plugin.adapters.resnet import resample_resnet
 from arm_plugin.layers.aps import SamplingOptions
 from arm_plugin.layers.arm import BankFilter
-from arm_plugin.models.resnet_sampling import resample_resnet
 
 Builders = dict[str, Callable[[], nn.Module]]
 

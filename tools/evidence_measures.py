@@ -12,13 +12,12 @@ from PIL import Image
 from torchvision.transforms.functional import normalize, to_tensor
 
 from arm_plugin import audit
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import read_about, read_weights, write_weights
 from arm_plugin.data.collection import collect
 from arm_plugin.data.images import open_image
+from arm_plugin.inference.timm_models import create_model, load_classifier
 from arm_plugin.layers.arm import ARM, BankFilter
-from arm_plugin.models import layouts
-from arm_plugin.models.creation import create_model
-from arm_plugin.models.naming import load_classifier
-from arm_plugin.models.weights import read_about, read_weights, write_weights
 from arm_plugin.training.datasets import Cifar10Images
 
 EPOCH_IMAGES, CORRUPTED_IMAGES = 300, 400

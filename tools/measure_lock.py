@@ -14,8 +14,7 @@ from torch import Tensor
 
 from arm_plugin import GridLock
 from arm_plugin.data.images import open_image
-from arm_plugin.data.scene import Framing, Scene, Shift
-from arm_plugin.data.views import draw_shift
+from arm_plugin.data.views import Framing, Scene, Shift, draw_shift
 
 NEIGHBOURS = [(0, 1), (1, 0), (1, 1), (1, -1)]
 NOISE = 2 / 255

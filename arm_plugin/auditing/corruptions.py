@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.measures import top_class
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.data.collection import Sample, in_folder, readable, subset
 from arm_plugin.data.imagenet_c import SEVERITIES, find_corruptions
-from arm_plugin.data.scene import Framing, Scene, Shift
+from arm_plugin.data.views import Framing, Scene, Shift
 from arm_plugin.errors import UsageError
 from arm_plugin.metrics.corruption import (
     ALEXNET,
@@ -29,9 +29,7 @@ from arm_plugin.metrics.intervals import estimate
 class Corruptions:
     """Made before the long part of an audit, so that a wrong folder is refused at once."""
 
-    def __init__(
-        self, settings: Settings, samples: list[Sample], models: list[Examination]
-    ) -> None:
+    def __init__(self, settings: Settings, samples: list[Sample], models: list[Evaluator]) -> None:
         self.settings, self.models = settings, models
         self.generated = settings.corruptions is True
         if not models[0].classifies:
@@ -73,7 +71,7 @@ class Corruptions:
         return [self._summary(*pair) for pair in zip(self.models, tallies, strict=True)]
 
     def _views(
-        self, sample: Sample, index: int, model: Examination, skipped: dict[str, str]
+        self, sample: Sample, index: int, model: Evaluator, skipped: dict[str, str]
     ) -> dict[str, list[Tensor]]:
         if not self.generated:
             # These files are cut already. Only a model of another input size resizes them.
@@ -106,7 +104,7 @@ class Corruptions:
         return torch.tensor(corrupted).permute(2, 0, 1) / 255
 
     def _summary(
-        self, model: Examination, tallies: dict[str, list[tuple[int, int]]]
+        self, model: Evaluator, tallies: dict[str, list[tuple[int, int]]]
     ) -> dict[str, Any]:
         errors = {name: estimate(np.array(pairs, float), True) for name, pairs in tallies.items()}
         values = {name: figure["value"] or 0.0 for name, figure in errors.items() if figure}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from arm_plugin.auditing.subject import Subject
-from arm_plugin.data.scene import Scene, Shift
+from arm_plugin.data.views import Scene, Shift
 from arm_plugin.layers.lock import GridLock
 
 _STRIDES = (1, 2, 4, 8, 14, 16, 32, 64)

@@ -11,12 +11,12 @@ from torch import nn
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.catalog import is_config
-from arm_plugin.data.scene import Framing
+from arm_plugin.checkpoints.agreement import trained_backbone, trained_classes, transform_notes
+from arm_plugin.checkpoints.files import read_about, read_weights
+from arm_plugin.data.views import Framing
 from arm_plugin.errors import UsageError
+from arm_plugin.inference.timm_models import load_classifier, rebuild, timm_classes
 from arm_plugin.layers.lock import GridLock
-from arm_plugin.models.agreement import trained_backbone, trained_classes, transform_notes
-from arm_plugin.models.naming import load_classifier, rebuild, timm_classes
-from arm_plugin.models.weights import read_about, read_weights
 
 
 def load_subjects(models: Any, settings: Settings) -> list[Subject]:

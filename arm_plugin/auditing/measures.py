@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from arm_plugin.auditing.settings import Settings
-from arm_plugin.data.scene import KINDS, Scene, Shift
-from arm_plugin.data.views import draw_shift
+from arm_plugin.data.views import KINDS, Scene, Shift, draw_shift
 from arm_plugin.metrics.dense import compare_boxes, same_pixels
 
 Tallies = dict[str, tuple[float, float]]  # for each measure, a total and how many it is over

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from arm_plugin.auditing.corruptions import Corruptions
-from arm_plugin.auditing.examination import Case, Examination
+from arm_plugin.auditing.evaluator import Case, Evaluator
 from arm_plugin.auditing.loading import load_subjects, model_files
 from arm_plugin.auditing.report import Report
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.summary import summarise
 from arm_plugin.data.collection import Sample, collect, readable, subset
 from arm_plugin.data.images import find_images
-from arm_plugin.data.scene import Framing, Picture, Scene
+from arm_plugin.data.views import Framing, Picture, Scene
 from arm_plugin.errors import UsageError, is_integer
 
 
@@ -53,9 +53,9 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
             stack.enter_context(subject.running())
         models = []
         for subject in subjects:
-            models.append(Examination(subject, collection, first, settings))
+            models.append(Evaluator(subject, collection, first, settings))
             if settings.lock:
-                models.append(Examination(subject.locked(), collection, first, settings))
+                models.append(Evaluator(subject.locked(), collection, first, settings))
         if len({subject.task for subject in subjects}) > 1:
             tasks = ", ".join(f"{subject.name} does {subject.task}" for subject in subjects)
             raise UsageError(f"Models side by side need one task: {tasks}.")
@@ -79,7 +79,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
     return Report(data, models, samples, [*model_files(model), *collection.files()])
 
 
-def _examine(models: list[Examination], pictures: Iterator[tuple[Sample, Picture]]) -> list[Sample]:
+def _examine(models: list[Evaluator], pictures: Iterator[tuple[Sample, Picture]]) -> list[Sample]:
     """Returns the samples that were read. An unreadable one changes no other's views."""
     samples: list[Sample] = []
     # Models that want the same framing get the very same tensors.

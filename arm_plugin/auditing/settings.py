@@ -9,7 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from arm_plugin.data.collection import Sample
-from arm_plugin.data.scene import SMALL_INPUT
+from arm_plugin.data.views import SMALL_INPUT
 from arm_plugin.errors import UsageError, check_integer
 
 

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from arm_plugin.auditing.outputs import read_outputs
-from arm_plugin.data.scene import Framing
+from arm_plugin.data.views import Framing
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.lock import GridLock
 

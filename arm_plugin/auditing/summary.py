@@ -10,7 +10,7 @@ import PIL
 import timm
 import torch
 
-from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.measures import is_share
 from arm_plugin.data.collection import Collection
 from arm_plugin.errors import some_of
@@ -23,7 +23,7 @@ _LOSING_LAYERS = 3
 
 
 def summarise(
-    models: list[Examination],
+    models: list[Evaluator],
     collection: Collection,
     count: int,
     skipped: dict[str, str],
@@ -57,7 +57,7 @@ def summarise(
     }
 
 
-def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
+def _model_entry(model: Evaluator, collection: Collection) -> dict[str, Any]:
     subject = model.subject
     figures = {name: estimate(model.tallies(name), is_share(name)) for name in model.measure_names}
     notes = list(subject.notes)
@@ -92,7 +92,7 @@ def _model_entry(model: Examination, collection: Collection) -> dict[str, Any]:
     return {**entry, "framing": framing, "device": subject.device, "notes": notes}
 
 
-def _difference_entry(model: Examination, models: list[Examination]) -> dict[str, Any]:
+def _difference_entry(model: Evaluator, models: list[Evaluator]) -> dict[str, Any]:
     baseline = next((each for each in models if each.subject is model.subject.unlocked), models[0])
     figures = {
         name: difference(model.tallies(name), baseline.tallies(name), is_share(name))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arm_plugin.catalog import CHECKPOINT_SUFFIXES, is_config
-from arm_plugin.data.scene import KINDS
+from arm_plugin.data.views import KINDS
 from arm_plugin.errors import UsageError
 from arm_plugin.files import check_outputs
 

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from arm_plugin import doctor
+from arm_plugin.checkpoints.hosts import HOSTS, convert
 from arm_plugin.exporting import export_named
-from arm_plugin.models.convert import HOSTS, convert
 
 
 def add_commands(commands: Any) -> None:

@@ -14,7 +14,7 @@ from arm_plugin.data.coco import find_files, read_coco
 from arm_plugin.data.images import SUFFIXES, UnreadableImage, find_images, open_image
 from arm_plugin.data.label_lists import read_label_list
 from arm_plugin.data.labelled import splits_folder
-from arm_plugin.data.scene import Picture
+from arm_plugin.data.views import Picture
 from arm_plugin.errors import UsageError
 
 MAX_PIXELS = 80_000_000

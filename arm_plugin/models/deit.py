@@ -18,11 +18,13 @@ from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from arm_plugin.adapters.arm import attach_arm, equip, modulation_names
+from arm_plugin.adapters.guards import guard_loading
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import attach_arm, equip, modulation_names
-from arm_plugin.models.building import build, extend, pop_options, stock_cfgs
-from arm_plugin.models.loading import guard_loading
+from arm_plugin.models.registration import build, stock_cfgs
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
 
 torch.fx.wrap("fold_tokens")

@@ -12,14 +12,15 @@ from timm.models import generate_default_cfgs, register_model
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
+from arm_plugin.adapters.arm import equip
+from arm_plugin.adapters.guards import guard_loading
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.patches import adapt_patches
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.aps import PhaseConv2d, PhaseOptions
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import equip
-from arm_plugin.models.building import build, pop_options, stock_cfgs
 from arm_plugin.models.deit import equip_vit
-from arm_plugin.models.loading import guard_loading
-from arm_plugin.models.patches import adapt_patches
+from arm_plugin.models.registration import build, stock_cfgs
 
 _ENCODING_SIZE = 7
 _FIXED = dict(pos_embed="none", dynamic_img_size=True, patch_drop_rate=0.0)

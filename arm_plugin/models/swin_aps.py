@@ -13,12 +13,14 @@ from timm.models.swin_transformer import SwinTransformer, SwinTransformerStage
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from arm_plugin.adapters.arm import equip
+from arm_plugin.adapters.guards import guard_loading
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.patches import adapt_patches
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.layers.aps import PhaseOptions
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import equip
-from arm_plugin.models.building import extend, pop_options, stock_cfgs
-from arm_plugin.models.loading import guard_loading
-from arm_plugin.models.patches import adapt_patches
+from arm_plugin.models.registration import stock_cfgs
 from arm_plugin.models.swin_transformer import (
     ARM_BLOCKS,
     AnySizeMerging,

@@ -24,11 +24,13 @@ from timm.models.swin_transformer_v2_cr import (
 )
 from torch import Tensor, nn
 
+from arm_plugin.adapters.arm import attach_arm, equip, modulation_names
+from arm_plugin.adapters.guards import guard_loading
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.swapping import extend
+from arm_plugin.checkpoints import layouts
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models import layouts
-from arm_plugin.models.attach import attach_arm, equip, modulation_names
-from arm_plugin.models.building import build, extend, pop_options, stock_cfgs
-from arm_plugin.models.loading import guard_loading
+from arm_plugin.models.registration import build, stock_cfgs
 
 
 @torch.fx.wrap

@@ -8,9 +8,10 @@ from typing import Any
 from mmseg.models.backbones.vit import TransformerEncoderLayer, VisionTransformer
 from torch import Tensor
 
+from arm_plugin.adapters.arm import attach_arm, equip
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import attach_arm, equip
-from arm_plugin.models.building import extend, pop_options
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
 

@@ -3,7 +3,7 @@
 from mmdet.models.backbones import resnet, swin
 from mmdet.registry import MODELS
 
-from arm_plugin.models.attach import equip
+from arm_plugin.adapters.arm import equip
 from arm_plugin.openmmlab.lock import LockedDetector, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
 from arm_plugin.openmmlab.swin import SwinARMBackbone, SwinARMBlock

@@ -8,9 +8,9 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import bare_weights, read_weights
 from arm_plugin.errors import CheckpointError, some_of
-from arm_plugin.models import layouts
-from arm_plugin.models.weights import bare_weights, read_weights
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.openmmlab.sources import ANY_LAYOUT
 from arm_plugin.training.dense import check_batch

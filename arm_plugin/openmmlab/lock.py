@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from mmengine.registry import Registry
 from torch import Tensor, nn
 
+from arm_plugin.adapters.swapping import override
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.lock import USUAL_STRIDE, check_stride
 from arm_plugin.layers.placement import Placement, growth
-from arm_plugin.models.building import combined
 
 
 def register_lock(registry: Registry, locked_class: Any, method: str) -> None:
@@ -24,8 +24,7 @@ def register_lock(registry: Registry, locked_class: Any, method: str) -> None:
         built = registry.build((dict(type=model) if isinstance(model, str) else model) | arguments)
         if not hasattr(built, method):
             raise UsageError(f"GridLock needs a model with `{method}`, not {type(built).__name__}.")
-        if not isinstance(built, locked_class):
-            built.__class__ = combined(locked_class, built.__class__)
+        override(built, locked_class)
         built.lock_stride = stride
         return built
 

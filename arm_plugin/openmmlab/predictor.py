@@ -9,8 +9,8 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 from torch import Tensor, nn
 
-from arm_plugin.models.loading import load_exactly
-from arm_plugin.models.weights import read_weights
+from arm_plugin.checkpoints.files import read_weights
+from arm_plugin.checkpoints.fit import load_exactly
 from arm_plugin.training.config import sections
 
 

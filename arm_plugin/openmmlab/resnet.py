@@ -5,17 +5,18 @@ from typing import Any
 from mmengine.model import BaseModule, Sequential
 from torch import Tensor, nn
 
-from arm_plugin.errors import UsageError
-from arm_plugin.layers.aps import APSOptions, PhaseConv2d, Sampler
-from arm_plugin.layers.grid import SamplingGrid
-from arm_plugin.models.building import extend, pop_options
-from arm_plugin.models.resnet_sampling import (
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.resnet import (
     follows_authors,
     resample_block,
     set_padding,
     set_stride,
     stem_pool,
 )
+from arm_plugin.adapters.swapping import extend
+from arm_plugin.errors import UsageError
+from arm_plugin.layers.aps import APSOptions, PhaseConv2d, Sampler
+from arm_plugin.layers.grid import SamplingGrid
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 from arm_plugin.ops.gather import gather
 

@@ -3,7 +3,7 @@
 from mmseg.models.backbones import resnet, swin
 from mmseg.registry import MODELS
 
-from arm_plugin.models.attach import equip
+from arm_plugin.adapters.arm import equip
 from arm_plugin.openmmlab.deit import DeiTARM
 from arm_plugin.openmmlab.lock import LockedSegmenter, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock

@@ -11,10 +11,10 @@ from mmengine.fileio import get_local_path
 from mmengine.runner import CheckpointLoader, checkpoint
 from torch import Tensor
 
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import read_weights
+from arm_plugin.checkpoints.hosts import for_openmmlab
 from arm_plugin.errors import CheckpointError
-from arm_plugin.models import layouts
-from arm_plugin.models.convert import for_openmmlab
-from arm_plugin.models.weights import read_weights
 
 ANY_LAYOUT = "any-layout://"
 _MODEL_ZOOS = {

@@ -9,9 +9,10 @@ from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
+from arm_plugin.adapters.arm import attach_arm
+from arm_plugin.adapters.options import pop_options
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.attach import attach_arm
-from arm_plugin.models.building import extend, pop_options
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arm_plugin.ops.bags import Geometry, bag_gradients, bag_taps
 from arm_plugin.ops.gather import pad
 from arm_plugin.ops.modes import is_eager, triton_ops, uses_triton
+from arm_plugin.ops.neighbours import Geometry, bag_gradients, bag_taps
 
 
 def filter_per_position(

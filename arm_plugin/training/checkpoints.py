@@ -13,9 +13,9 @@ from mmengine.registry import HOOKS
 from mmengine.runner import CheckpointLoader, Runner
 from timm.utils import unwrap_model
 
+from arm_plugin.checkpoints.files import read_weights, write_weights
+from arm_plugin.checkpoints.header import architecture
 from arm_plugin.files import write_whole
-from arm_plugin.models.creation import architecture
-from arm_plugin.models.weights import read_weights, write_weights
 from arm_plugin.training.workdir import WorkDir
 
 

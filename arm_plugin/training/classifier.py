@@ -12,8 +12,8 @@ from torch import Tensor
 
 from arm_plugin.data.views import unpack_views
 from arm_plugin.errors import CheckpointError, UsageError, check_integer
+from arm_plugin.inference.timm_models import create_model
 from arm_plugin.metrics.classification import in_top_k, same_class
-from arm_plugin.models.creation import create_model
 from arm_plugin.ops.gather import roll
 from arm_plugin.training.shifts import ShiftTraining, disagreement
 

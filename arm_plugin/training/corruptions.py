@@ -11,13 +11,13 @@ import torch
 from mmengine.runner import Runner, TestLoop
 from timm.utils import unwrap_model
 
+from arm_plugin.checkpoints.header import architecture
 from arm_plugin.data.imagenet_c import SEVERITIES, find_corruptions
 from arm_plugin.data.images import subfolders
 from arm_plugin.data.labelled import read_class_folders
 from arm_plugin.errors import UsageError
 from arm_plugin.files import write_whole
 from arm_plugin.metrics import corruption
-from arm_plugin.models.creation import architecture
 from arm_plugin.training.console import duration, say, warn
 from arm_plugin.training.datasets import ClassificationDataset
 from arm_plugin.training.ranks import on_first_rank

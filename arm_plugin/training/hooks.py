@@ -10,9 +10,9 @@ from mmengine.registry import FUNCTIONS, HOOKS
 from mmengine.runner import Runner
 from timm.utils import distribute_bn, unwrap_model
 
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import bare_weights
 from arm_plugin.errors import CheckpointError, UsageError
-from arm_plugin.models import layouts
-from arm_plugin.models.weights import bare_weights
 
 
 @HOOKS.register_module()

@@ -11,8 +11,8 @@ from mmengine.model import BaseModule
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
+from arm_plugin.checkpoints.fit import load_exactly
 from arm_plugin.errors import UsageError
-from arm_plugin.models.loading import load_exactly
 from arm_plugin.training import (
     corruptions,
     dense,

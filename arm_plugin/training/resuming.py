@@ -8,9 +8,9 @@ from mmengine.config import Config
 from mmengine.dataset import InfiniteSampler
 from mmengine.runner import IterBasedTrainLoop, Runner
 
+from arm_plugin.checkpoints.agreement import OUR_OPTIONS, backbone_conflicts, conflicts, type_name
+from arm_plugin.checkpoints.files import StoredRun, read_run, read_weights
 from arm_plugin.errors import CheckpointError, UsageError, some_of
-from arm_plugin.models.agreement import OUR_OPTIONS, backbone_conflicts, conflicts, type_name
-from arm_plugin.models.weights import StoredRun, read_run, read_weights
 from arm_plugin.training import schedule
 from arm_plugin.training.workdir import WorkDir
 

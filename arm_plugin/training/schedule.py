@@ -7,8 +7,8 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from arm_plugin.checkpoints.agreement import conflicts
 from arm_plugin.errors import some_of
-from arm_plugin.models.agreement import conflicts
 
 _SMOOTH = ("Cosine", "Poly", "Linear", "OneCycle")  # the kinds whose shape depends on their end
 _LENGTHS = ("end", "T_max", "total_iters")

@@ -8,11 +8,11 @@ from mmengine.config import Config
 from torch import Tensor
 
 from arm_plugin.catalog import CHECKPOINT_SUFFIXES
+from arm_plugin.checkpoints import agreement
+from arm_plugin.checkpoints.files import read_about, read_weights
+from arm_plugin.checkpoints.header import architecture
 from arm_plugin.errors import UsageError
-from arm_plugin.models import agreement
-from arm_plugin.models.creation import architecture
-from arm_plugin.models.naming import from_timm_name, timm_classes
-from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.inference.timm_models import from_timm_name, timm_classes
 from arm_plugin.training import dense_classes
 from arm_plugin.training.config import sections
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from arm_plugin import audit
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import collect
-from arm_plugin.data.scene import Framing, Scene, Shift
+from arm_plugin.data.views import Framing, Scene, Shift
 from arm_plugin.errors import UsageError
 from tests.auditing import known
 

@@ -4,9 +4,9 @@ import pytest
 import timm
 import torch
 
-from arm_plugin.models.creation import architecture
-from arm_plugin.models.naming import load_classifier
-from arm_plugin.models.weights import write_weights
+from arm_plugin.checkpoints.files import write_weights
+from arm_plugin.checkpoints.header import architecture
+from arm_plugin.inference.timm_models import load_classifier
 from tests import reference
 
 NARROW = dict(embed_dim=8, depths=(1, 1), num_heads=(1, 1))

@@ -15,8 +15,8 @@ from mmengine.runner import load_checkpoint
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from arm_plugin.checkpoints.hosts import convert
 from arm_plugin.errors import CheckpointError
-from arm_plugin.models.convert import convert
 from arm_plugin.openmmlab import sources
 from tests.models.test_convert import as_microsoft
 from tests.openmmlab.small import ARM_BACKBONES, BACKBONES, build, build_timm, pretrained, trained

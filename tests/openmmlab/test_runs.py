@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from arm_plugin.catalog import find_config
-from arm_plugin.models.weights import read_weights
+from arm_plugin.checkpoints.files import read_weights
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.training.config import load_config
 from tests.openmmlab.small import STOCK, build_timm, narrowed, pretrained

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.checkpoints.files import read_about, read_weights
 from tests.training.commands import (
     CONFIG,
     PROBES,

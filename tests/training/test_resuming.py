@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from arm_plugin.models.agreement import backbone_conflicts
-from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.checkpoints.agreement import backbone_conflicts
+from arm_plugin.checkpoints.files import read_about, read_weights
 from arm_plugin.training import resuming
 from tests.training.commands import PROBES, SMALL_DATA, SMALL_RESNET, command, contents, train
 

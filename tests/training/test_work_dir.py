@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from arm_plugin.models.weights import read_about, read_weights
+from arm_plugin.checkpoints.files import read_about, read_weights
 from tests.training.commands import CONFIG, SMALL_SWIN, command, contents, train
 
 ONE_EPOCH = "train_cfg.max_epochs=1"

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from timm.models.swin_transformer import checkpoint_filter_fn
 from torch.testing import assert_close
 
+from arm_plugin.checkpoints.files import read_weights
+from arm_plugin.checkpoints.hosts import convert
 from arm_plugin.cli.main import main
 from arm_plugin.errors import CheckpointError
-from arm_plugin.models.convert import convert
-from arm_plugin.models.weights import read_weights
 
 SWIN = dict(embed_dim=8, depths=(2, 2, 2), num_heads=(1, 2, 2), img_size=112)
 VIT = dict(embed_dim=16, depth=2, num_heads=2, img_size=32)

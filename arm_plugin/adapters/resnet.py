@@ -5,6 +5,7 @@ from typing import Any, Optional
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.layers.aps import (
     PhaseConv2d,
     SampledActivation,
@@ -13,7 +14,6 @@ from arm_plugin.layers.aps import (
     SamplingOptions,
     StemConv2d,
 )
-from arm_plugin.models.building import extend
 
 
 class _SampledBlock:

@@ -15,7 +15,7 @@ from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.subject import Subject
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Collection, Sample
-from arm_plugin.data.scene import SMALL_INPUT, Framing, Picture, Scene, Shift
+from arm_plugin.data.views import SMALL_INPUT, Framing, Picture, Scene, Shift
 from arm_plugin.errors import UsageError
 from arm_plugin.metrics.dense import Detections
 
@@ -29,7 +29,7 @@ class Case(NamedTuple):
     views: list[Tensor]
 
 
-class Examination:
+class Evaluator:
     """Keeps a few numbers for each image, and no pixels."""
 
     def __init__(

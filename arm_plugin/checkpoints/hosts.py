@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import read_weights, write_weights
 from arm_plugin.errors import CheckpointError, UsageError, check_choice, some_of
 from arm_plugin.files import check_outputs, write_whole
-from arm_plugin.models import layouts
-from arm_plugin.models.weights import read_weights, write_weights
 
 HOSTS = ("timm", "mmdet", "mmseg")
 _BLOCK = r"(norm[12]|attn\.(qkv|proj)|mlp\.fc[12]|arm)\."

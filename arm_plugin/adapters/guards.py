@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import bare_weights
 from arm_plugin.errors import CheckpointError, some_of
 from arm_plugin.layers.arm import ARM
-from arm_plugin.models import layouts
-from arm_plugin.models.weights import bare_weights
 
 logger = logging.getLogger("arm_plugin")
 
@@ -30,21 +30,6 @@ def restore_tables_on_load(model: nn.Module) -> None:
     """No state dict holds Swin's indices and masks, so a model that was on meta has lost them."""
     if _restore_tables not in model._load_state_dict_post_hooks.values():
         model.register_load_state_dict_post_hook(_restore_tables)
-
-
-def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str, cure: str = "") -> None:
-    """Load a whole model for evaluation, where any misfit would give figures without meaning."""
-    misfit = f"{source} does not fit the config's model."
-    try:
-        missing, unexpected = model.load_state_dict(weights, strict=False)
-    except RuntimeError as error:
-        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
-        raise CheckpointError(f"{misfit} {cause}{cure}") from error
-    if missing or unexpected:
-        raise CheckpointError(
-            f"{misfit} Missing: {some_of(missing) or 'none'}. "
-            f"Unexpected: {some_of(unexpected) or 'none'}.{cure}"
-        )
 
 
 def _before_load(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.aps import APSOptions, PhaseOptions, Sampler, StemConv2d
-from arm_plugin.models.building import extend
 
 
 def adapt_patches(patch_embed: Any, options: PhaseOptions, total_stride: int) -> None:

@@ -1,32 +1,45 @@
 """The classifier that a user names: one of timm's, or a checkpoint from `arm-plugin train`."""
 
 import difflib
+from collections.abc import Mapping
 from typing import Any
 
 import timm
 from timm.data import (
-    IMAGENET_DEFAULT_MEAN,
-    IMAGENET_DEFAULT_STD,
     ImageNetInfo,
     infer_imagenet_subset,
 )
+from timm.models import load_checkpoint
 from torch import Tensor
 
+from arm_plugin.adapters.aps import add_aps
+from arm_plugin.adapters.arm import add_arm
 from arm_plugin.catalog import CHECKPOINT_SUFFIXES
+from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.files import read_about, read_weights
+from arm_plugin.checkpoints.fit import load_exactly
+from arm_plugin.checkpoints.header import USUAL_TRANSFORM, architecture
 from arm_plugin.errors import CheckpointError, UsageError
-from arm_plugin.models import layouts
-from arm_plugin.models.creation import architecture, create_model
-from arm_plugin.models.loading import load_exactly
-from arm_plugin.models.weights import read_about, read_weights
 
-# What `create_transform` assumes where a training config is silent.
-USUAL_TRANSFORM = dict(
-    crop_pct=0.875,
-    crop_mode="center",
-    interpolation="bilinear",
-    mean=IMAGENET_DEFAULT_MEAN,
-    std=IMAGENET_DEFAULT_STD,
-)
+
+def create_model(arguments: Mapping[str, Any]) -> Any:
+    """`timm.create_model`, then `add_arm` or `add_aps`, each given as True or as its options."""
+    arguments = dict(arguments)
+    conversions = []
+    for convert in (add_arm, add_aps):
+        options = arguments.pop(convert.__name__, None)
+        if not isinstance(options, Mapping | bool | None):
+            raise UsageError(f"{convert.__name__}={options!r} must be True, or a dict of options.")
+        if options is True or isinstance(options, Mapping):
+            conversions.append((convert, {} if options is True else options))
+    # Loaded last, because the file may hold ARM's weights.
+    checkpoint = arguments.pop("checkpoint_path", None) if conversions else None
+    model = timm.create_model(**arguments)
+    for convert, options in conversions:
+        convert(model, **options)
+    if checkpoint:
+        load_checkpoint(model, checkpoint)
+    return model
 
 
 def load_classifier(name: str, pretrained: bool) -> tuple[Any, dict[str, Any]]:

@@ -5,18 +5,18 @@ from typing import Any
 
 import jinja2
 
-from arm_plugin.auditing import wording
-from arm_plugin.auditing.evidence import CONFIDENCE, Sweep, worst_samples
-from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.evaluator import Evaluator
+from arm_plugin.auditing.examples import CONFIDENCE, Sweep, worst_samples
+from arm_plugin.auditing.report import text
 from arm_plugin.data.collection import Sample
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 
 
-def render_page(data: dict[str, Any], models: list[Examination], samples: list[Sample]) -> str:
+def render_page(data: dict[str, Any], models: list[Evaluator], samples: list[Sample]) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("arm_plugin.auditing", "."),
+        loader=jinja2.PackageLoader("arm_plugin.auditing.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -31,9 +31,9 @@ def render_page(data: dict[str, Any], models: list[Examination], samples: list[S
         ]
         return environment.get_template("page.html").render(
             data=data,
-            findings=wording.findings(data),
-            columns=wording.columns(data),
-            rows=wording.rows(data),
+            findings=text.findings(data),
+            columns=text.columns(data),
+            rows=text.rows(data),
             examples=examples,
             confidence=CONFIDENCE[data["task"]],
             colours=[_COLOURS[index % len(_COLOURS)] for index in range(len(models))],

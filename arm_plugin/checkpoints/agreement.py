@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import timm
 
+from arm_plugin.checkpoints.header import USUAL_TRANSFORM, architecture
 from arm_plugin.errors import UsageError, some_of
 from arm_plugin.layers.aps import APSOptions
 from arm_plugin.layers.arm import ARMOptions
-from arm_plugin.models.creation import architecture
-from arm_plugin.models.naming import USUAL_TRANSFORM
 
 OUR_OPTIONS = asdict(APSOptions()) | asdict(ARMOptions())
 # Arguments that have no effect on a trained model's outputs.

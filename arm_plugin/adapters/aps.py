@@ -12,6 +12,11 @@ import torch.fx
 from timm.layers import BlurPool2d, to_2tuple
 from torch import Tensor, nn
 
+from arm_plugin.adapters import tracing
+from arm_plugin.adapters.guards import restore_tables_on_load
+from arm_plugin.adapters.options import only_options
+from arm_plugin.adapters.resnet import set_padding
+from arm_plugin.adapters.swapping import become, extend
 from arm_plugin.errors import UsageError, is_integer
 from arm_plugin.layers.aps import (
     APSOptions,
@@ -21,10 +26,6 @@ from arm_plugin.layers.aps import (
     StemConv2d,
     select_block_phase,
 )
-from arm_plugin.models import probe
-from arm_plugin.models.building import extend, only_options
-from arm_plugin.models.loading import restore_tables_on_load
-from arm_plugin.models.resnet_sampling import set_padding
 from arm_plugin.ops.gather import roll
 
 torch.fx.wrap("roll")
@@ -34,7 +35,7 @@ Block = tuple[str, int, bool]  # a name, a stride, and whether it reads a learne
 _PROBE_SIDE = 128
 
 
-def add_aps(model: Model, input_size: probe.Size | None = None, **options: Any) -> Model:
+def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any) -> Model:
     """Make a convolutional classifier exactly invariant to circular shifts, in place.
 
     Its weights and keys are kept. Its outputs change: it now pads circularly.
@@ -50,10 +51,10 @@ def add_aps(model: Model, input_size: probe.Size | None = None, **options: Any) 
     """
     chosen = _read_options(model, options)
     size = _probe_size(model, input_size)
-    twin = probe.stand_in(model)
-    blocks = list(_blocks(twin, "", probe.shrinkage(twin, size), size[1:]))
+    twin = tracing.stand_in(model)
+    blocks = list(_blocks(twin, "", tracing.shrinkage(twin, size), size[1:]))
     _convert(twin, blocks, chosen)
-    if fault := probe.find_fault(twin, size):
+    if fault := tracing.find_fault(twin, size):
         uneven = size[1] % 32 or size[2] % 32
         hint = "The total stride must divide input_size." if uneven else "GridLock takes any model."
         raise UsageError(
@@ -92,7 +93,7 @@ def _criteria(model: nn.Module) -> set[str]:
     return found - {"none"}
 
 
-def _probe_size(model: nn.Module, input_size: probe.Size | None) -> probe.Size:
+def _probe_size(model: nn.Module, input_size: tracing.Size | None) -> tracing.Size:
     if input_size is not None:
         is_size = isinstance(input_size, tuple | list) and len(input_size) == 3
         if not is_size or not all(is_integer(side) and 0 < side <= 1024 for side in input_size):
@@ -108,7 +109,10 @@ def _probe_size(model: nn.Module, input_size: probe.Size | None) -> probe.Size:
 
 
 def _blocks(
-    module: nn.Module, name: str, steps: dict[str, set[tuple[probe.Size, int]]], side: probe.Size
+    module: nn.Module,
+    name: str,
+    steps: dict[str, set[tuple[tracing.Size, int]]],
+    side: tracing.Size,
 ) -> Iterator[Block]:
     own = steps.get(name, set())
     inside = (steps.get(inner, set()) for inner, _ in module.named_modules(prefix=name))
@@ -167,6 +171,5 @@ def _is_centred_max_pool(layer: Any) -> bool:
 
 
 def _sample_pool(pool: Any, sampler: Sampler) -> None:
-    """In place, so that the pool keeps its hooks and every name under which it is held."""
-    pool.__class__ = SampledMaxPool2d
+    become(pool, SampledMaxPool2d)
     pool.kernel_size, pool.sampler = to_2tuple(pool.kernel_size)[0], sampler

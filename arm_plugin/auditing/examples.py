@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from arm_plugin.auditing.examination import Examination
+from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.measures import top_class
 from arm_plugin.data.collection import Sample
-from arm_plugin.data.scene import Scene, Shift
+from arm_plugin.data.views import Scene, Shift
 from arm_plugin.metrics.dense import compare_boxes, same_pixels
 
 CONFIDENCE = {
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
     overlay: str = ""
 
 
-def worst_samples(models: list[Examination], samples: list[Sample]) -> list[Sample]:
+def worst_samples(models: list[Evaluator], samples: list[Sample]) -> list[Sample]:
     """Each model's least steady image under crops, in turn, so that the choice favours none."""
     rankings = []
     for model in models:
@@ -48,7 +48,7 @@ def worst_samples(models: list[Examination], samples: list[Sample]) -> list[Samp
 class Sweep:
     """One model on one image. A view that several charts need is run once."""
 
-    def __init__(self, model: Examination, sample: Sample) -> None:
+    def __init__(self, model: Evaluator, sample: Sample) -> None:
         self.model = model
         self.scene: Scene = model.scene(sample.open())
         self.reach = min(self.scene.margin, 4)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from arm_plugin.checkpoints.files import read_weights, write_weights
 from arm_plugin.errors import CheckpointError
-from arm_plugin.models.weights import read_weights, write_weights
 
 
 @pytest.fixture

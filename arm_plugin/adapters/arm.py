@@ -5,15 +5,17 @@ models call that function.
 """
 
 import dataclasses
+import importlib
 from collections.abc import Iterator, Sequence
 from functools import singledispatch
 from typing import Any, TypeVar
 
 from torch import nn
 
+from arm_plugin.adapters.options import only_options
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARM, ARMOptions
-from arm_plugin.models.building import extend, only_options
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,16 +30,25 @@ def equip(model: nn.Module, options: ARMOptions) -> None:
     )
 
 
-def add_arm(model: Model, **arguments: Any) -> Model:
-    """Put a closed ARM into each transformer in `model` that has none."""
-    options = only_options(ARMOptions, arguments)
+def add_arm(model: Model, **options: Any) -> Model:
+    """Add a closed ARM to a transformer, in place. Outputs are unchanged until it is fine-tuned.
+
+    Args:
+        model: timm's ViT, DeiT, Swin or SwinV2, mmdet's or mmseg's Swin, mmseg's ViT, or a module
+            that holds one, such as a detector.
+        options: The `arm_*` arguments of our models.
+    """
+    chosen = only_options(ARMOptions, options)
     if not isinstance(model, nn.Module):
         raise UsageError(f"add_arm needs a torch module, not {type(model).__name__}.")
+    bases = (base for module in model.modules() for base in type(module).__mro__)
+    if any(base.__module__.partition(".")[0] in ("mmdet", "mmseg") for base in bases):
+        importlib.import_module("arm_plugin.openmmlab")  # which registers their families
     for transformer in list(_transformers(model)) or [model]:
         if present := _arms(transformer):
-            _check_same(present[0].options, options, given=list(arguments))
+            _check_same(present[0].options, chosen, given=list(options))
             continue
-        equip(transformer, options)
+        equip(transformer, chosen)
         for arm in _arms(transformer):
             arm.reset_parameters(gate=0.0)
     return model

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from arm_plugin.auditing import wording
-from arm_plugin.auditing.examination import Examination
-from arm_plugin.auditing.page import render_page
+from arm_plugin.auditing.evaluator import Evaluator
+from arm_plugin.auditing.report import text
+from arm_plugin.auditing.report.page import render_page
 from arm_plugin.auditing.summary import FORMAT
 from arm_plugin.data.collection import Sample
-from arm_plugin.data.scene import KINDS
+from arm_plugin.data.views import KINDS
 from arm_plugin.errors import UsageError
 from arm_plugin.files import check_outputs, write_whole
 
@@ -24,7 +24,7 @@ class Report:
     def __init__(
         self,
         data: dict[str, Any],
-        examined: list[Examination],
+        examined: list[Evaluator],
         samples: list[Sample],
         inputs: Sequence[str | Path] = (),
     ) -> None:
@@ -76,8 +76,8 @@ class Report:
 
     def __str__(self) -> str:
         data, images = self._data, self._data["images"]
-        table = [["", *wording.columns(data)]]
-        for title, cells in wording.rows(data):
+        table = [["", *text.columns(data)]]
+        for title, cells in text.rows(data):
             table.append(
                 [title, *(f"{value:>8}" + f" ({ends})" * bool(ends) for value, ends in cells)]
             )
@@ -87,7 +87,7 @@ class Report:
             "",
         ]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        for name, sentences in wording.findings(data):
+        for name, sentences in text.findings(data):
             lines += ["", name, *(f"  {sentence}" for sentence in sentences)]
         if skipped := images["skipped"]:
             lines += ["", f"Skipped {len(skipped):,}:"]

@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from arm_plugin.checkpoints import layouts
 from arm_plugin.errors import CheckpointError
 from arm_plugin.files import write_whole
-from arm_plugin.models import layouts
 
 FORMAT = 1
 _CONTAINER_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # timm's order

@@ -1,0 +1,1 @@
+"""Changes an existing model in place, and records how."""

@@ -1,0 +1,1 @@
+"""Weight files: reading, writing, their layouts, and whether they fit a model."""

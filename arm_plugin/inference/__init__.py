@@ -1,0 +1,1 @@
+"""A model with its preprocessing, its classes and typed results."""
