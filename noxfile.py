@@ -40,7 +40,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Types and tests, on the newest releases. With arguments, pytest alone."""
     tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
-    _install(session, *tools, extras=("train", "audit", "export"))
+    _install(session, *tools, extras=("train", "audit", "export", "huggingface"))
     session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
     if not session.posargs:
         session.run("mypy")

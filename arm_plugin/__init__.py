@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 from arm_plugin import legacy, models
 from arm_plugin.adapters.aps import add_aps
 from arm_plugin.adapters.arm import add_arm
+from arm_plugin.inference import Predictor, load, save
 from arm_plugin.layers.lock import GridLock
 from arm_plugin.version import __version__
 
 if TYPE_CHECKING:
     from arm_plugin.auditing import audit as audit
 
-__all__ = ["GridLock", "__version__", "add_aps", "add_arm", "models"]
+__all__ = ["GridLock", "Predictor", "__version__", "add_aps", "add_arm", "load", "models", "save"]
 legacy.install()
 
 

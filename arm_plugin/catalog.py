@@ -10,7 +10,8 @@ CONFIG_ROOT = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
 DEFAULT_CONFIG = "digits/swin-arm"
-CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
+CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar")
+MODEL_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".onnx", ".pt2", ".torchscript", ".jit", ".ts")
 
 
 def config_names() -> list[str]:
@@ -37,4 +38,6 @@ def find_config(name: str) -> Path:
 def is_config(name: str) -> bool:
     folders = {f"{each.partition('/')[0]}/" for each in config_names()}
     is_named = name.removeprefix("configs/").startswith(tuple(folders))
-    return name.endswith(".py") or (is_named and not name.endswith(CHECKPOINT_SUFFIXES))
+    return name.endswith(".py") or (
+        is_named and not name.endswith(MODEL_SUFFIXES) and not Path(name).is_dir()
+    )

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import timm
 import torch
-from timm.data import resolve_data_config
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from arm_plugin.adapters.record import recorded
 from arm_plugin.catalog import is_config
 from arm_plugin.checkpoints.agreement import OUR_OPTIONS
 from arm_plugin.checkpoints.header import architecture
 from arm_plugin.errors import UsageError, check_integer
-from arm_plugin.inference.timm_models import load_classifier, rebuild
+from arm_plugin.inference import Predictor, load
+from arm_plugin.inference.saving import back_end
+from arm_plugin.inference.sources.timm_models import create_model
 from arm_plugin.layers.arm import BankFilter
 
 _SIZES = dict(t="tiny", s="small", b="base")
@@ -59,39 +62,41 @@ def _count_shapes_alone(model: nn.Module, channels: int, size: tuple[int, int]) 
 
 
 def compare(name: str, options: list[str], size: tuple[int, int] | None = None) -> Comparison:
-    """`name` is a timm name, a checkpoint from `arm-plugin train`, or a config with `options`."""
+    """`name` is a name or a checkpoint that `load` opens, or a config with `options`."""
     for side in size or ():
         check_integer("size", side, 8, 4096)
     if not is_config(name):
         if options:
             raise UsageError(f"--cfg-options needs a config, and {name} is none.")
-        model, about = load_classifier(name, pretrained=False)
-        return _classifiers(model, about.get("model", dict(model_name=name)), about, size)
+        return _compare_with_host(load(name, pretrained=False), size)
 
-    from arm_plugin.training.config import import_modules, load_config
+    from arm_plugin.training.config import load_config
 
     config = load_config(name, options)
-    import_modules(config)
     if config.get("default_scope") in ("mmdet", "mmseg"):
         return _dense_models(config, size)
-    if config.get("model", {}).get("type") != "TimmClassifier":
-        raise UsageError(f"{name} is a config of neither arm-plugin, mmdet nor mmseg.")
-    about = dict(model=config.model.backbone, transform=config.test_dataloader.dataset.transform)
     try:
-        return _classifiers(rebuild(name, about, None)[0], about["model"], about, size)
-    except (TypeError, RuntimeError) as error:
+        return _compare_with_host(load(config), size)
+    except RuntimeError as error:
         raise UsageError(f"model.backbone: {error}") from error
 
 
-def _classifiers(
-    model: Any, arguments: dict[str, Any], about: dict[str, Any], size: tuple[int, int] | None
-) -> Comparison:
-    sides = (resolve_data_config(model=model) | about["transform"])["input_size"]
-    size = size or ((sides, sides) if isinstance(sides, int) else (sides[-2], sides[-1]))
-    channels = next((m.in_channels for m in model.modules() if isinstance(m, nn.Conv2d)), 3)
-    models = [(arguments["model_name"], model)]
-    if host := _host_arguments(architecture(arguments), model.num_classes):
-        models.append((host["model_name"], rebuild("The host", dict(model=host), None)[0]))
+def _compare_with_host(predictor: Predictor, size: tuple[int, int] | None) -> Comparison:
+    origin, channels = predictor.origin or {}, predictor.preprocessing.reading.channels
+    if origin.get("host") not in ("timm", "torchvision", "transformers", "OpenMMLab"):
+        raise UsageError(f"{predictor.name} is a program. Name the model that it came from.")
+    size = size or predictor.preprocessing.transform()["input_size"]
+    if origin["host"] != "timm":  # some of these read values as they run
+        inputs = torch.rand(1, channels, *size, generator=torch.Generator().manual_seed(0))
+        cost = count(predictor.requires_grad_(False), lambda: predictor.run(inputs))
+        return Comparison(size, [predictor.name], {"": [cost]})
+    converted = {step["method"]: True for step in recorded(predictor.model)}
+    arguments: dict[str, Any] = architecture(origin["arguments"]) | converted
+    is_named = ":" not in predictor.name and timm.is_model(predictor.name)
+    arguments["model_name"] = predictor.name if is_named else arguments["model_name"]
+    models = [(arguments["model_name"], predictor.model)]
+    if host := _host_arguments(arguments, getattr(predictor.model, "num_classes", 0)):
+        models.append((host["model_name"], create_model(host)))
     costs = [_count_shapes_alone(each, channels, size) for _, each in models]
     return Comparison(size, [name for name, _ in models], {"": costs})
 
@@ -118,16 +123,16 @@ def _host_arguments(ours: dict[str, Any], classes: int) -> dict[str, Any]:
 
 
 def _dense_models(config: Any, size: tuple[int, int] | None) -> Comparison:
-    from arm_plugin.openmmlab.predictor import Predictor
-
     if "backbone" not in config.model:
         raise UsageError("This config's model has no backbone.")
-    predictor = Predictor(config, None, masks=True)
+    predictor = load(config)
     if size is None and config.default_scope == "mmseg":
         size = config.model.get("data_preprocessor", {}).get("size")
     size = size or ((800, 1280) if config.default_scope == "mmdet" else (512, 512))
     channels = config.model.backbone.get("in_channels", 3)
-    whole = count(predictor, lambda: predictor.raw_outputs(channels, size))
+    whole = count(
+        predictor, lambda: back_end("OpenMMLab").run_every_layer(predictor, channels, size)
+    )
     names = [str(config.model.backbone.type)]
     backbones = [_count_shapes_alone(predictor.model.backbone, channels, size)]
     wholes = [whole]
@@ -135,7 +140,7 @@ def _dense_models(config: Any, size: tuple[int, int] | None) -> Comparison:
         config = copy.deepcopy(config)
         kept = {k: v for k, v in config.model.backbone.items() if k not in OUR_OPTIONS}
         config.model.backbone = kept | dict(type=host)
-        stock = _count_shapes_alone(Predictor(config, None).model.backbone, channels, size)
+        stock = _count_shapes_alone(load(config).model.backbone, channels, size)
         names.append(host)
         # The heads are the same, and a detector's work depends on how many boxes it proposes.
         figures = zip(whole, backbones[0], stock, strict=True)

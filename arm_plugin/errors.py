@@ -1,7 +1,9 @@
 """Errors that a user can mend, and the argument checks that raise them."""
 
+import math
 from collections.abc import Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -35,3 +37,21 @@ def check_integer(name: str, value: int, low: int, high: int | None = None) -> N
     if not is_integer(value) or value < low or (high is not None and value > high):
         allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise UsageError(f"{name}={value!r} must be an integer {allowed}.")
+
+
+def as_numbers(name: str, value: Any) -> tuple[Any, ...]:
+    """One finite number, or several, as a tuple of Python's own."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    numbers = tuple(value) if isinstance(value, list | tuple | range) else (value,)
+    if not numbers or not all(isinstance(n, Real) and math.isfinite(n) for n in numbers):
+        raise UsageError(f"{name}={value!r} must be finite numbers.")
+    return tuple(int(n) if isinstance(n, Integral) else float(n) for n in numbers)
+
+
+def check_score(name: str, value: float) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise UsageError(f"{name}={value!r} must be a score from 0 to 1.")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,50 +1,76 @@
-"""Writes a classifier as ONNX, once ONNX Runtime has given the same answers."""
+"""Writes a classifier or a segmenter as ONNX, once ONNX Runtime has given the same answers."""
 
 import copy
 import importlib
+import io
 import json
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import resolve_data_config
 from torch import Tensor, nn
 
-from arm_plugin.errors import UsageError, check_integer
+from arm_plugin.errors import UsageError, as_numbers, check_integer, first_line
 from arm_plugin.files import check_outputs, check_writable, write_whole
-from arm_plugin.inference.timm_models import load_classifier
-from arm_plugin.layers.lock import GridLock
+from arm_plugin.inference import Predictor, load
+from arm_plugin.inference.factory import files_of
+from arm_plugin.inference.probing import probe
+from arm_plugin.inference.sources import exported
 
 _TOLERANCE = 1e-4  # of the largest logit
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_DENSE_SIDE = 512
+_NAMES: dict[str, Any] = dict(input_names=["images"], output_names=["logits"])
 
 
 def export_named(
-    name: str,
+    name: Any,
     path: str | Path,
-    size: int | None = None,
+    size: int | tuple[int, int] | None = None,
     lock: bool = False,
     pretrained: bool = True,
+    checkpoint: str | None = None,
+    **options: Any,
 ) -> list[str]:
-    """Export a timm name or a checkpoint, and return what the user should know."""
+    """Export whatever `load` opens, with its preprocessing. Returns what the user should know."""
     _check_setup(Path(path))
-    check_outputs({"The target": path}, [name])
-    model, about = load_classifier(name, pretrained)
-    config = resolve_data_config(model=model) | about["transform"]
-    if size is not None:
-        check_integer("size", size, 8, 4096)
-    sides = size or config["input_size"]
-    channels = next((m.in_channels for m in model.modules() if isinstance(m, nn.Conv2d)), 3)
-    shape = (channels, *((sides, sides) if isinstance(sides, int) else sides[-2:]))
-    described = {key: config[key] for key in ("mean", "std", "crop_pct", "interpolation")}
-    if about.get("classes"):
-        described["classes"] = about["classes"]
-    notes = export(GridLock(model) if lock else model, path, shape, described)
-    notes.append(f"Normalise RGB from 0 to 1 with mean {config['mean']} and std {config['std']}.")
-    return [*about["notes"], *["It has no trained weights."] * (not about["trained"]), *notes]
+    check_outputs({"The target": path}, [*files_of(name), *files_of(checkpoint)])
+    for side in () if size is None else as_numbers("size", size):
+        check_integer("size", side, 8, 4096)
+    predictor = load(name, checkpoint, pretrained=pretrained, size=size, **options)
+    if predictor.known_task == "detection" or _probed(predictor).task == "detection":
+        raise UsageError(
+            f"{predictor.name} is a detector. Export takes classifiers and segmenters."
+        )
+    settings = predictor.preprocessing
+    framing = settings.framing(predictor.task)
+    dense_side = framing.limits[1] if framing.limits and settings.knows_size else _DENSE_SIDE
+    shape = (settings.reading.channels, *(framing.size or (dense_side, dense_side)))
+    described = settings.to_dict() | settings.transform() | dict(crop_pct=framing.crop_pct)
+    described["crop_mode"] = "squash" if predictor.task == "segmentation" else settings.crop_mode
+    metadata = {key: described[key] for key in exported.METADATA} | dict(task=predictor.task)
+    optional = {key: described[key] for key in exported.METADATA_IF_SET}
+    optional |= dict(classes=predictor.given_classes, scores=predictor.scores)
+    metadata |= {key: value for key, value in optional.items() if value}
+    notes = ["It has no trained weights."] * (predictor.weights == "untrained") + predictor.notes
+    notes += _write(predictor.locked() if lock else predictor, path, shape, metadata)
+    order = "BGR" if settings.bgr else "RGB" if shape[0] == 3 else "the bands"
+    mean, std = metadata["mean"], metadata["std"]
+    return [*notes, f"Normalise {order} from 0 to 1 with mean {mean} and std {std}."]
+
+
+def _probed(predictor: Predictor) -> Predictor:
+    try:
+        probe(predictor)
+    except UsageError as error:
+        settings = predictor.preprocessing
+        shape = (settings.reading.channels, *settings.transform()["input_size"])
+        raise UsageError(f"The model does not take {shape} pictures: {error}") from error
+    return predictor
 
 
 def export(
@@ -53,27 +79,72 @@ def export(
     input_size: tuple[int, ...],
     metadata: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Write a model from (B, *input_size) pictures to one tensor. The batch size stays free."""
+    """Write a model from (B, *input_size) pictures to one tensor, as it is."""
     _check_setup(Path(path))
-    model = copy.deepcopy(model).cpu().float().eval()
-    if sum(value.nbytes for value in model.state_dict().values()) > _LARGEST_FILE:
+    return _write(model, path, input_size, metadata or {})
+
+
+class _Logits(nn.Module):
+    """From normalised pictures to the one output that counts."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.predictor, self.training = predictor, False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.predictor.parse(images).values
+
+
+def _write(
+    source: nn.Module, path: str | Path, input_size: tuple[int, ...], metadata: Mapping[str, Any]
+) -> list[str]:
+    if sum(value.nbytes for value in source.state_dict().values()) > _LARGEST_FILE:
         raise UsageError("This model is larger than the 2 GB that one ONNX file holds.")
-    pictures = _pictures(input_size)
+    model: Any = copy.deepcopy(source).cpu().float()
+    for module in model.modules():
+        module.training = False
+    is_loaded, pictures = isinstance(model, Predictor), _pictures(input_size)
     try:
         with torch.no_grad():
-            expected = model(pictures)
+            expected = model.run(pictures).values if is_loaded else model(pictures)
     except (RuntimeError, AssertionError) as error:
         raise UsageError(f"The model does not take {input_size} pictures: {error}") from error
     if not isinstance(expected, Tensor) or not expected.isfinite().all():
         raise UsageError("Only a model that returns one tensor of finite values can be exported.")
-    proto = _to_onnx(model, pictures[:2])
-    for key, value in (metadata or {}).items():
-        proto.metadata_props.add(key=key, value=json.dumps(value))
+    proto = _from_predictor(model, pictures) if is_loaded else _to_onnx(model, pictures[:2])
+    kept = {entry.key: entry.value for entry in proto.metadata_props}
+    del proto.metadata_props[:]
+    for key, value in (kept | {key: json.dumps(value) for key, value in metadata.items()}).items():
+        proto.metadata_props.add(key=key, value=value)
     content = proto.SerializeToString()
-    notes = _check(content, pictures, expected.double())
+    written = exported.from_onnx(content)
+    written.output = model.output if is_loaded and _holds(model, exported.OnnxModel) else None
+    notes = _check(written, pictures, expected.double(), is_loaded)
     write_whole(path, content)
-    sides = ", ".join(map(str, input_size))
-    return [*notes, f"Wrote {path}, which takes float32 `images` of shape (batch, {sides})."]
+    (taken,) = written.model.session.get_inputs()
+    kind, sides = written.model.dtype.__name__, ", ".join(map(str, taken.shape))
+    return [*notes, f"Wrote {path}, which takes {kind} `{taken.name}` of shape ({sides})."]
+
+
+def _holds(model: nn.Module, kind: Any) -> bool:
+    return any(isinstance(module, kind) for module in model.modules())
+
+
+def _from_predictor(predictor: Predictor, pictures: Tensor) -> Any:
+    if isinstance(predictor.model, exported.OnnxModel):  # it only gains our metadata
+        import onnx
+
+        return onnx.load(str(predictor.model.source))
+    if _holds(predictor, exported.OnnxModel):
+        raise UsageError(
+            "GridLock cannot go into an ONNX file. Export the model that it came from."
+        )
+    batch = predictor.fixed_batch
+    example = pictures[:1].repeat(batch, 1, 1, 1) if batch else pictures[:2]
+    model = _Logits(predictor)
+    if _holds(predictor, torch.jit.ScriptModule):
+        return _script_to_onnx(model, example, is_free=not batch)
+    return _to_onnx(model, example, is_free=not batch)
 
 
 def _check_setup(path: Path) -> None:
@@ -94,28 +165,43 @@ def _pictures(size: tuple[int, ...]) -> Tensor:
     return torch.stack([each.roll(shift, (1, 2)) for each in (noise, enlarged) for shift in shifts])
 
 
-def _to_onnx(model: nn.Module, example: Tensor) -> Any:
+@contextmanager
+def _exporter() -> Iterator[None]:
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")  # torch's own, about its internals
-            program: Any = torch.onnx.export(
-                model,
-                (example,),
-                input_names=["images"],
-                output_names=["logits"],
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
+            yield
+    except RuntimeError as error:
         lines = str(error.__cause__ or error).strip().splitlines()
-        cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
+        cause = " ".join(lines[: 2 if first_line(error.__cause__ or error).endswith(":") else 1])
         raise UsageError(f"torch cannot export this model: {cause}") from error
     finally:
         exporter_log.setLevel(level)
+
+
+def _script_to_onnx(model: nn.Module, example: Tensor, is_free: bool) -> Any:
+    """Only torch's older exporter reads TorchScript."""
+    import onnx
+
+    content, axes = io.BytesIO(), dict.fromkeys(("images", "logits"), {0: "batch"})
+    with _exporter():
+        traced = torch.jit.trace(model, (example,), check_trace=False)
+        settings: dict[str, Any] = dict(
+            _NAMES, dynamic_axes=axes if is_free else None, dynamo=False
+        )
+        torch.onnx.export(traced, (example,), content, **settings)  # type: ignore[arg-type]
+    return onnx.load_from_string(content.getvalue())
+
+
+def _to_onnx(model: nn.Module, example: Tensor, is_free: bool = True) -> Any:
+    shapes = ({0: torch.export.Dim.DYNAMIC},) if is_free else None
+    with _exporter():
+        program: Any = torch.onnx.export(
+            model, (example,), **_NAMES, dynamic_shapes=shapes, dynamo=True, verbose=False
+        )
     proto = program.model_proto
     graph = proto.graph
     symbol = graph.input[0].type.tensor_type.shape.dim[0].dim_param
@@ -126,12 +212,9 @@ def _to_onnx(model: nn.Module, example: Tensor) -> Any:
     return proto
 
 
-def _check(content: bytes, pictures: Tensor, expected: Tensor) -> list[str]:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    batches = (session.run(None, {"images": part.numpy()})[0] for part in pictures.split([1, 5]))
-    found = torch.cat([torch.from_numpy(batch) for batch in batches]).double()
+def _check(written: Predictor, pictures: Tensor, expected: Tensor, is_parsed: bool) -> list[str]:
+    run = (lambda part: written.run(part).values) if is_parsed else written.model
+    found = torch.cat([run(part) for part in pictures.split([1, 5])]).double()
     limit = _TOLERANCE * expected.abs().max()
     error = (found - expected).abs().max()
     if not error <= limit:

@@ -1,37 +1,66 @@
 """Writing that a kill or a full disk cannot leave half done, and that spares a command's inputs."""
 
+import csv
+import errno
+import io
 import os
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from arm_plugin.errors import UsageError
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 
 
 def write_whole(path: str | Path, content: bytes) -> None:
     """Afterwards `path` holds all of `content`, or what it held before. Links are followed."""
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: str | Path) -> Iterator[BinaryIO]:
+    """The same for content that comes piece by piece."""
+    real = _followed(path)
+    partial = real.with_name(f".{real.name}.partial")
     try:
         if _is_stream(Path(path)):
-            Path(path).write_bytes(content)
-        else:
-            _replace(_followed(path), content)
+            with Path(path).open("wb") as file:
+                yield file
+            return
+        real.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if os.path.lexists(real):
+                shutil.copymode(real, partial)
+            partial.replace(real)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
+        if error.errno is None or error.errno == errno.EPIPE:  # the caller's, and not this file's
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if os.path.lexists(path):
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def csv_line(cells: Iterable[object]) -> bytes:
+    """One row in UTF-8. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    line = io.StringIO()
+    csv.writer(line).writerow(
+        f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells
+    )
+    return line.getvalue().encode(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """A file's name must not reach the terminal as a control sequence."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _followed(path: str | Path) -> Path:

@@ -13,7 +13,7 @@ from tests.training.commands import run
 
 ROOT = Path(__file__).parents[1]
 ROWS = [
-    ["errors", "legacy"],
+    ["errors"],
     ["catalog", "doctor", "files"],
     ["ops"],
     ["layers"],
@@ -24,7 +24,7 @@ ROWS = [
     ["inference"],
     ["training"],
     ["openmmlab"],
-    ["auditing", "counting", "exporting"],
+    ["auditing", "counting", "exporting", "legacy", "predicting"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

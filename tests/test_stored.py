@@ -1,5 +1,6 @@
 """What users stored with a release opens whole in this one."""
 
+import importlib
 import json
 import lzma
 import shutil
@@ -8,15 +9,16 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from arm_plugin.models.naming import load_classifier
 from safetensors.torch import save_file
 
-from arm_plugin import audit
+from arm_plugin import audit, load, save
 from arm_plugin.auditing import Report
 from arm_plugin.checkpoints.files import read_about, read_weights
 from arm_plugin.checkpoints.hosts import convert
 from arm_plugin.errors import CheckpointError, UsageError
-from arm_plugin.inference.timm_models import load_classifier
-from tests.stored import OPTIONS, pictures
+from arm_plugin.legacy import MOVED
+from tests.stored import OPTIONS, pictures, plain_network
 from tests.training.commands import command
 
 FOLDER = Path(__file__).parent / "stored/format_1"
@@ -36,7 +38,7 @@ def test_a_checkpoint_gives_the_logits_that_it_gave(name):
     model, about = load_classifier(str(FOLDER / name), True)
     expected = torch.tensor(json.loads((FOLDER / "logits.json").read_text()))
     torch.testing.assert_close(model.eval()(pictures()[:2]), expected, atol=1e-4, rtol=0)
-    assert list(about["classes"]) == list("0123456789")
+    assert list(about["classes"]) == load(FOLDER / name).classes == list("0123456789")
 
 
 @pytest.mark.slow  # upstream mmengine's unpickler cannot read what a newer stack wrote
@@ -81,7 +83,10 @@ def test_files_of_a_later_release_ask_for_an_upgrade(tmp_path):
     path = str(tmp_path / "later.safetensors")
     save_file({"weight": torch.ones(1)}, path, {"arm_plugin": '{"format": 2}'})
     with pytest.raises(CheckpointError, match="format 2. Upgrade"):
-        load_classifier(path, True)
+        load(path)
+    save_file({"weight": torch.ones(1)}, path, {"arm_plugin": '{"saved": {"format": 2}}'})
+    with pytest.raises(CheckpointError, match="format 2. Upgrade"):
+        load(path)
 
 
 def unpickled(name):
@@ -96,3 +101,29 @@ def test_a_pickled_model_gives_the_logits_that_it_gave(name):
     model.load_state_dict(model.state_dict())  # which runs the hooks that the pickle names
     expected = torch.tensor(PICKLED_LOGITS[name])
     torch.testing.assert_close(model(pictures()[:2]), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["added_arm", "added_aps", "resnet_aps", "locked"])
+def test_a_pickled_conversion_is_saved_although_it_has_no_record(name, tmp_path):
+    save(unpickled(name), tmp_path / "a.safetensors")
+    source = [tmp_path / "a.safetensors"]
+    loaded = load(plain_network(), *source) if name in ("added_aps", "locked") else load(*source)
+    expected = torch.tensor(PICKLED_LOGITS[name])
+    torch.testing.assert_close(loaded.model.eval()(pictures()[:2]), expected, atol=1e-4, rtol=0)
+
+
+def test_the_imports_of_earlier_releases_work():
+    names = {
+        "conversion": "add_arm",
+        "data.scene": "Framing Scene Shift Picture KINDS",
+        "models.building": "extend pop_options stock_cfgs _new_combined",
+        "models.convert": "convert HOSTS",
+        "models.creation": "create_model architecture",
+        "models.loading": "load_exactly guard_loading _before_load _restore_tables",
+        "models.polyphase": "add_aps _move_to_phase",
+        "models.weights": "read_weights read_about write_weights bare_weights",
+    }
+    for module in MOVED.keys() - {"openmmlab.predictor"}:  # which tests/openmmlab imports
+        found = importlib.import_module(f"arm_plugin.{module}")
+        assert set(names.get(module, "").split()) <= vars(found).keys()

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from evidence_tables import Table
 from PIL import Image
-from torchvision.transforms.functional import normalize, to_tensor
+from torchvision.transforms.functional import to_tensor
 
-from arm_plugin import audit
+from arm_plugin import audit, load
 from arm_plugin.checkpoints import layouts
 from arm_plugin.checkpoints.files import read_about, read_weights, write_weights
 from arm_plugin.data.collection import collect
 from arm_plugin.data.images import open_image
-from arm_plugin.inference.timm_models import create_model, load_classifier
+from arm_plugin.inference.sources.timm_models import create_model
 from arm_plugin.layers.arm import ARM, BankFilter
 from arm_plugin.training.datasets import Cifar10Images
 
@@ -98,7 +98,7 @@ def photographs() -> list[Image.Image]:
 @torch.no_grad()
 def _learned_by_arm(checkpoint: str) -> list[dict[str, Any]]:
     """For each ARM: its gate, and the share of each position's kernel that lies off its centre."""
-    model, about = load_classifier(checkpoint, True)
+    model = load(checkpoint)
     found: list[dict[str, Any]] = []
 
     def look(arm: Any, inputs: tuple[Any, ...]) -> None:
@@ -117,5 +117,5 @@ def _learned_by_arm(checkpoint: str) -> list[dict[str, Any]]:
     for arm in (module for module in model.modules() if isinstance(module, ARM)):
         arm.register_forward_pre_hook(look)
     pixels = torch.stack([to_tensor(picture) for picture in photographs()])
-    model.eval()(normalize(pixels, about["transform"]["mean"], about["transform"]["std"]))
+    model(pixels)
     return found

@@ -12,7 +12,7 @@ import torch.fx
 from timm.layers import BlurPool2d, to_2tuple
 from torch import Tensor, nn
 
-from arm_plugin.adapters import tracing
+from arm_plugin.adapters import record, tracing
 from arm_plugin.adapters.guards import restore_tables_on_load
 from arm_plugin.adapters.options import only_options
 from arm_plugin.adapters.resnet import set_padding
@@ -63,6 +63,7 @@ def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any
         )
     _convert(model, blocks, chosen)
     restore_tables_on_load(model)
+    record.note(model, "add_aps", dict(options, input_size=size))
     return model
 
 
@@ -76,7 +77,7 @@ def _read_options(model: nn.Module, arguments: dict[str, Any]) -> APSOptions:
                 f"add_aps offers only {name}={value!r}. resnet18_aps and its kin take "
                 f"{name}={arguments[name]!r}, and load the same weights."
             )
-    if "aps_criterion" in arguments and (other := _criteria(model) - {options.aps_criterion}):
+    if "aps_criterion" in arguments and (other := criteria(model) - {options.aps_criterion}):
         raise UsageError(
             f"This model has APS already, with aps_criterion={min(other)!r}. For "
             f"{options.aps_criterion!r}, convert a model that has none."
@@ -84,7 +85,7 @@ def _read_options(model: nn.Module, arguments: dict[str, Any]) -> APSOptions:
     return options
 
 
-def _criteria(model: nn.Module) -> set[str]:
+def criteria(model: nn.Module) -> set[str]:
     """Those of the choices of phase that `model` already makes."""
     found = {
         each.criterion if isinstance(each, Sampler) else getattr(each, "aps_criterion", "none")
@@ -118,7 +119,7 @@ def _blocks(
     inside = (steps.get(inner, set()) for inner, _ in module.named_modules(prefix=name))
     is_one_step = len({factor for _, factor in own}) == 1 and all(each <= own for each in inside)
     if is_one_step and not isinstance(module, nn.Sequential):
-        if not _criteria(module):
+        if not criteria(module):
             size, stride = max(own)
             yield name, stride, size != side
         return

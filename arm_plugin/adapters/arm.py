@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from functools import singledispatch
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 
+from arm_plugin.adapters import record
 from arm_plugin.adapters.options import only_options
 from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
@@ -44,30 +46,31 @@ def add_arm(model: Model, **options: Any) -> Model:
     bases = (base for module in model.modules() for base in type(module).__mro__)
     if any(base.__module__.partition(".")[0] in ("mmdet", "mmseg") for base in bases):
         importlib.import_module("arm_plugin.openmmlab")  # which registers their families
-    for transformer in list(_transformers(model)) or [model]:
-        if present := _arms(transformer):
+    for transformer in list(transformers(model)) or [model]:
+        if present := arms(transformer):
             _check_same(present[0].options, chosen, given=list(options))
             continue
         equip(transformer, chosen)
-        for arm in _arms(transformer):
+        for arm in arms(transformer):
             arm.reset_parameters(gate=0.0)
+        record.note(transformer, "add_arm", options)
     return model
 
 
-def _transformers(module: nn.Module) -> Iterator[nn.Module]:
-    inner = [found for child in module.children() for found in _transformers(child)]
+def transformers(module: nn.Module) -> Iterator[nn.Module]:
+    inner = [found for child in module.children() for found in transformers(child)]
     is_known = equip.dispatch(type(module)) is not equip.dispatch(nn.Module)
     yield from inner or ([module] if is_known else [])
 
 
-def _arms(model: nn.Module) -> list[ARM]:
+def arms(model: nn.Module) -> list[ARM]:
     return [module for module in model.modules() if isinstance(module, ARM)]
 
 
 def _check_same(present: dict[str, Any], options: ARMOptions, given: list[str]) -> None:
     wanted = dataclasses.asdict(options)
     for name in given:
-        if wanted[name] != present[name]:
+        if not np.array_equal(wanted[name], present[name]):  # a list may stand for a tuple
             raise UsageError(
                 f"This model has ARM already, with {name}={present[name]!r}. For "
                 f"{name}={wanted[name]!r}, convert a model that has none."

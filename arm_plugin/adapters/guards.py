@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arm_plugin.checkpoints import layouts
-from arm_plugin.checkpoints.files import bare_weights
+from arm_plugin.checkpoints import fit, layouts
+from arm_plugin.checkpoints.unwrapping import for_model, unwrap
 from arm_plugin.errors import CheckpointError, some_of
 from arm_plugin.layers.arm import ARM
 
@@ -32,25 +32,35 @@ def restore_tables_on_load(model: nn.Module) -> None:
         model.register_load_state_dict_post_hook(_restore_tables)
 
 
+def unwrapped_for(model: nn.Module, content: Any) -> dict[str, Tensor]:
+    """The weights for `model` in whatever a trainer stored. A choice among several is logged."""
+    weights, containers = unwrap(content)
+    weights, prefixes = for_model(weights, model.state_dict())
+    for note in (*containers, *prefixes):
+        logger.warning(note)
+    return weights
+
+
 def _before_load(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    given = layouts.under(prefix, state).keys()
+    given = layouts.under(prefix, state)
     if prefix and not given:
         return  # the weights are for another part of a larger model
     own = model.state_dict()
-    if given.isdisjoint(own) and (bare := bare_weights(layouts.under(prefix, state))):
+    if fit.PARTLY.faults(own, given) and (bare := unwrapped_for(model, given)):
         for key in given:
             del state[prefix + key]
         state.update({prefix + key: value for key, value in bare.items()})
-        given = bare.keys()
+        given = bare
+    is_foreign = bool(fit.PARTLY.faults(own, given))
     theirs, ours = layouts.detect(given), layouts.detect(own)
     convertible = theirs is not None and ours is not None and theirs.family == ours.family
-    if convertible and (theirs != ours or given.isdisjoint(own)):
+    if convertible and (theirs != ours or is_foreign):
         raise CheckpointError(
             f"{type(model).__name__} cannot load these weights as they are: they hold "
             f"{layouts.describe(given)} ({some_of(given)}). "
             "Run: arm-plugin convert FILE converted.safetensors --to timm"
         )
-    if given.isdisjoint(own):
+    if is_foreign:
         raise CheckpointError(
             f"No key of the checkpoint matches {type(model).__name__}. The checkpoint has "
             f"{some_of(given) or 'no keys'}; the model has {some_of(own)}."
@@ -95,15 +105,8 @@ def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
 def _check_arm_state(
     own: dict[str, Tensor], given: dict[str, Tensor], arms: dict[str, ARM]
 ) -> None:
-    faults = []
-    if missing := own.keys() - given.keys():
-        faults.append(f"it lacks {some_of(missing)}")
-    if extra := given.keys() - own.keys():
-        faults.append(f"the model has no place for {some_of(extra)}")
-    for key in sorted(own.keys() & given.keys()):
-        if own[key].shape != given[key].shape:
-            faults.append(f"its {key} is {tuple(given[key].shape)}, not {tuple(own[key].shape)}")
-            break
+    faults = fit.EXACT.faults(own, given)
+    for key in () if faults else sorted(own):
         if key.endswith(".bank") and not given[key].is_meta:
             dogs = int((given[key].sum((1, 2)) < 0.5).sum())
             dog_count = arms[key.removesuffix(".filter.bank")].options["arm_dog_count"]

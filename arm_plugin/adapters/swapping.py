@@ -22,7 +22,7 @@ def extend(module: nn.Module, subclass: type[Extended]) -> Extended:
 def override(module: nn.Module, mixin: type[nn.Module]) -> None:
     """Put the methods of `mixin` before the module's own, which become their `super()`."""
     if not isinstance(module, mixin):
-        module.__class__ = combined(mixin, cast(Any, type(module)))
+        module.__class__ = combined(*cast(Any, (mixin, type(module))))
 
 
 def become(module: nn.Module, other: type[Extended]) -> Extended:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from arm_plugin.auditing.evaluator import Evaluator
-from arm_plugin.auditing.measures import top_class
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.data.collection import Sample, in_folder, readable, subset
 from arm_plugin.data.imagenet_c import SEVERITIES, find_corruptions
-from arm_plugin.data.views import Framing, Scene, Shift
+from arm_plugin.data.views import Scene, Shift
 from arm_plugin.errors import UsageError
+from arm_plugin.inference import Preprocessing
+from arm_plugin.inference.results import top_class
 from arm_plugin.metrics.corruption import (
     ALEXNET,
     EXTRA,
@@ -32,13 +33,15 @@ class Corruptions:
     def __init__(self, settings: Settings, samples: list[Sample], models: list[Evaluator]) -> None:
         self.settings, self.models = settings, models
         self.generated = settings.corruptions is True
-        if not models[0].classifies:
+        if models[0].predictor.task != "classification":
             raise UsageError("Corruption errors are defined for classifiers only.")
         if self.generated:
             import imagecorruptions
 
             self.corrupt = imagecorruptions.corrupt
-            if any(min(model.framing.size or (32,)) < 32 for model in models):
+            if any(model.predictor.preprocessing.reading.channels != 3 for model in models):
+                raise UsageError("Generated corruptions are for models of RGB pictures.")
+            if any(min(model.predictor.framing(samples[0]).size or (32,)) < 32 for model in models):
                 raise UsageError("Generated corruptions need inputs of 32 pixels or more.")
         else:
             root = Path(str(settings.corruptions)).expanduser()
@@ -47,7 +50,7 @@ class Corruptions:
         self.samples = [
             sample
             for sample in subset(samples, settings.limit, settings.seed)
-            if all(model.names.label(sample.folders) is not None for model in models)
+            if all(model.task.names.label(sample.folders) is not None for model in models)
         ]
         if not self.samples:
             raise UsageError(
@@ -58,13 +61,15 @@ class Corruptions:
         """One result for each model. Unreadable files are added to `skipped`."""
         tallies: list[dict[str, list[tuple[int, int]]]] = [defaultdict(list) for _ in self.models]
         for index, sample in enumerate(self.settings.with_progress(self.samples, "Corruptions")):
-            views_by_framing: dict[Framing, dict[str, list[Tensor]]] = {}
+            views_by_framing: dict[Preprocessing, dict[str, list[Tensor]]] = {}
             for model, own in zip(self.models, tallies, strict=True):
-                if model.framing not in views_by_framing:
-                    views_by_framing[model.framing] = self._views(sample, index, model, skipped)
-                sets = views_by_framing[model.framing]
-                answers = iter(model.subject.predict([v for views in sets.values() for v in views]))
-                label = model.names.label(sample.folders)
+                if (key := model.predictor.preprocessing) not in views_by_framing:
+                    views_by_framing[key] = self._views(sample, index, model, skipped)
+                sets = views_by_framing[key]
+                answers = iter(
+                    model.predictor.answer([v for views in sets.values() for v in views])
+                )
+                label = model.task.names.label(sample.folders)
                 for name, views in sets.items():
                     wrong = sum(int(top_class(next(answers))) != label for _ in views)
                     own[name].append((wrong, len(views)))
@@ -73,18 +78,22 @@ class Corruptions:
     def _views(
         self, sample: Sample, index: int, model: Evaluator, skipped: dict[str, str]
     ) -> dict[str, list[Tensor]]:
+        reading = model.predictor.preprocessing.reading
         if not self.generated:
             # These files are cut already. Only a model of another input size resizes them.
-            framing = dataclasses.replace(model.framing, crop_pct=1.0)
+            framing = dataclasses.replace(model.predictor.framing(sample), crop_pct=1.0)
             sets = {}
             for name, root in self.folders.items():
                 paths = [str(root / str(severity) / sample.name) for severity in SEVERITIES]
-                pictures = readable([Sample(path, path) for path in paths], skipped)
+                pictures = readable([Sample(path, path) for path in paths], skipped, reading)
                 sets[name] = [Scene(picture, framing, 0).view(Shift()) for _, picture in pictures]
             return sets
-        for _, picture in readable([sample], skipped):
+        for _, picture in readable([sample], skipped, reading):
             pixels = (
-                (model.scene(picture).view(Shift()).permute(1, 2, 0) * 255).round().byte().numpy()
+                (model.scene(sample, picture).view(Shift()).permute(1, 2, 0) * 255)
+                .round()
+                .byte()
+                .numpy()
             )
             return {
                 name: [self._generate(pixels, name, severity, index) for severity in SEVERITIES]
@@ -109,7 +118,7 @@ class Corruptions:
         errors = {name: estimate(np.array(pairs, float), True) for name, pairs in tallies.items()}
         values = {name: figure["value"] or 0.0 for name, figure in errors.items() if figure}
         mce = mean_corruption_error(values)
-        is_imagenet = len(model.names.shown) == 1000
+        is_imagenet = len(model.task.names.shown) == 1000
         notes = caveats(values, len(self.samples), is_imagenet, self.generated)
         return {
             "source": "generated" if self.generated else "folder",

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arm_plugin.auditing.subject import Subject
 from arm_plugin.data.views import Scene, Shift
+from arm_plugin.inference import Predictor
 from arm_plugin.layers.lock import GridLock
 
 _STRIDES = (1, 2, 4, 8, 14, 16, 32, 64)
@@ -18,14 +18,16 @@ _MAX_PREFIX_TOKENS = 9
 _MAX_BLOCK_LAYERS = 8
 
 
-def feature_errors(subject: Subject, scene: Scene) -> dict[str, tuple[float, float]]:
+def feature_errors(predictor: Predictor, scene: Scene) -> dict[str, tuple[float, float]]:
     """Each layer's δ under a circular shift by (1, 1), in the order in which the layers run.
 
     The first of the two is for a shift of the image, and holds the errors of all layers so far.
     The second is the layer's own: for a shift of its input, by one cell.
     """
-    model = subject.model
+    model = predictor.model
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule | GridLock):
+        return {}
+    if predictor.fixed_batch not in (None, 2) or isinstance(model, torch.fx.GraphModule):
         return {}
     errors: dict[str, tuple[float, float]] = {}
     own: dict[str, float] = {}
@@ -46,13 +48,15 @@ def feature_errors(subject: Subject, scene: Scene) -> dict[str, tuple[float, flo
         if name not in errors and (maps := as_maps(output)) is not None:
             errors[name] = (_delta(*maps.float()), own.get(name, 0.0))
 
+    is_openmmlab = hasattr(model, "data_preprocessor")  # whose heads take several maps at once
+    backbone = getattr(model, "backbone", model) if is_openmmlab else model
     with ExitStack() as hooks:
-        for name, layer in _blocks(getattr(getattr(model, "model", None), "backbone", model)):
+        for name, layer in _blocks(backbone):
             hooks.enter_context(
                 layer.register_forward_pre_hook(partial(before, name), with_kwargs=True)
             )
             hooks.enter_context(layer.register_forward_hook(partial(after, name)))
-        subject.predict_batch([scene.view(Shift()), scene.view(Shift("circular", 1, 1))])
+        predictor.run_views([scene.view(Shift()), scene.view(Shift("circular", 1, 1))])
     return errors
 
 

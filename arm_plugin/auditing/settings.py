@@ -4,13 +4,21 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from arm_plugin.data.collection import Sample
 from arm_plugin.data.views import SMALL_INPUT
-from arm_plugin.errors import UsageError, check_integer
+from arm_plugin.errors import as_numbers, check_integer, check_score
+from arm_plugin.inference.factory import check_classes, check_device
+from arm_plugin.inference.preprocessing import Preprocessing
+
+ERASED_SHARES = (0.25, 0.5)
+_PREPROCESSING = (
+    *("size", "mean", "std", "crop_pct", "crop_mode", "interpolation", "bgr"),
+    *("channels", "bands", "value_range"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,13 +35,24 @@ class Settings:
     confident: float = 0.5
     ap_offset: int = 1
     corruptions: bool | str | Path = False
-    size: int | None = None
+    size: int | Sequence[int] | None = None
     classes: Sequence[str] | None = None
     pretrained: bool = True
     batch_size: int | None = None
     device: str | None = None
     progress: bool = True
     lock: bool = False
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    crop_pct: float | None = None
+    crop_mode: str | None = None
+    interpolation: str | None = None
+    bgr: bool | None = None
+    channels: int | None = None
+    bands: Sequence[int] | None = None
+    value_range: Sequence[float] | None = None
+    output: str | int | None = None
+    scores: str | None = None
 
     def __post_init__(self) -> None:
         ranges = dict(
@@ -44,25 +63,22 @@ class Settings:
             crop_shift=(1, 128),
             delta_images=(0, None),
             ap_offset=(0, 15),
-            size=(8, 4096),
             batch_size=(1, None),
         )
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, low, high)
-        if isinstance(self.classes, str | Path):
-            raise UsageError(f"classes={self.classes!r} must be a list of names.")
+        for side in () if self.size is None else as_numbers("size", self.size):
+            check_integer("size", side, 8, 4096)
         if self.classes is not None:
-            if len(self.classes) == 0:
-                raise UsageError("classes holds no names.")
-            object.__setattr__(self, "classes", [str(name) for name in self.classes])
-        if not 0 <= self.confident <= 1:
-            raise UsageError(f"confident={self.confident!r} must be a score from 0 to 1.")
-        try:
-            torch.empty(0, device=self.device)
-        except (RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
-            cause = str(error).splitlines()[0]
-            raise UsageError(f"device={self.device!r} cannot be used: {cause}") from error
+            object.__setattr__(self, "classes", check_classes(self.classes))
+        check_score("confident", self.confident)
+        check_device(self.device)
+        Preprocessing().changed(**{name: getattr(self, name) for name in _PREPROCESSING})
+
+    def for_loading(self) -> dict[str, Any]:
+        names = (*_PREPROCESSING, "pretrained", "classes", "batch_size", "output", "scores")
+        return {name: getattr(self, name) for name in names}
 
     def with_progress(self, samples: list[Sample], title: str) -> Iterable[Sample]:
         hidden = None if self.progress else True  # None hides it outside a terminal

@@ -1,8 +1,10 @@
 """The figures of an audit, as the data of its JSON report."""
 
 import dataclasses
+import json
 import math
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,13 @@ import timm
 import torch
 
 from arm_plugin.auditing.evaluator import Evaluator
-from arm_plugin.auditing.measures import is_share
-from arm_plugin.data.collection import Collection
-from arm_plugin.errors import some_of
+from arm_plugin.auditing.report.report import FORMAT
+from arm_plugin.auditing.tasks.base import is_share
+from arm_plugin.data.collection import Collection, Sample
+from arm_plugin.data.views import KINDS
 from arm_plugin.metrics.intervals import difference, estimate
 from arm_plugin.version import __version__
 
-FORMAT = 1
 ENOUGH_IMAGES = 100
 _LOSING_LAYERS = 3
 
@@ -29,18 +31,18 @@ def summarise(
     skipped: dict[str, str],
     corruptions: list[dict[str, Any]] | None,
 ) -> dict[str, Any]:
-    entries = [_model_entry(model, collection) for model in models]
+    entries = [_model_entry(model, collection.samples[0].is_tensor) for model in models]
     for entry, errors in zip(entries, corruptions or [], strict=False):
         entry["corruptions"] = errors
-    is_scored = models[0].subject.task == ("detection" if collection.coco else "classification")
-    notes = list(collection.notes) if is_scored else []
+    is_scored = models[0].predictor.task == ("detection" if collection.coco else "classification")
+    notes = [*(collection.notes if is_scored else ()), *collection.remarks]
     if count < ENOUGH_IMAGES:
         notes.append(
             f"A sample of {count} is too small to conclude from. Use {ENOUGH_IMAGES} or more."
         )
     return {
         "format": FORMAT,
-        "task": models[0].subject.task,
+        "task": models[0].predictor.task,
         "images": {
             "source": collection.description,
             "count": count,
@@ -57,15 +59,21 @@ def summarise(
     }
 
 
-def _model_entry(model: Evaluator, collection: Collection) -> dict[str, Any]:
-    subject = model.subject
+def _model_entry(model: Evaluator, is_tensor: bool) -> dict[str, Any]:
+    predictor = model.predictor
     figures = {name: estimate(model.tallies(name), is_share(name)) for name in model.measure_names}
-    notes = list(subject.notes)
-    if subject.weights == "untrained":
+    own = model.task.figures()
+    notes = list(predictor.notes)
+    if predictor.weights == "untrained":
         notes.insert(0, "It has no trained weights, so its figures describe a random network.")
     if figures["consistency/crop"] is None:
         notes.append(f"It made no detection with a score of {model.settings.confident} or more.")
-    entry = {"name": subject.name, "weights": subject.weights, "accuracy": None, **_nested(figures)}
+    entry = {
+        "name": predictor.name,
+        "weights": predictor.weights,
+        "accuracy": None,
+        **_nested(figures),
+    }
     means = {name: np.mean(pairs, 0).round(6).tolist() for name, pairs in model.deltas.items()}
     layers = [
         {"layer": n, "value": d, "own": own}
@@ -76,29 +84,38 @@ def _model_entry(model: Evaluator, collection: Collection) -> dict[str, Any]:
         worst = sorted(layers, key=lambda layer: -layer["own"])[:_LOSING_LAYERS]
         entry["delta"] = layers
         entry["losing_layers"] = [layer["layer"] for layer in worst if layer["own"] > 0]
-    if model.categories and collection.coco:
-        from arm_plugin.metrics.delta_ap import delta_ap
+    framing = dataclasses.asdict(predictor.preprocessing.framing(predictor.task, is_tensor))
+    return (
+        entry
+        | own
+        | {
+            "framing": json.loads(json.dumps(framing)),
+            "preprocessing": predictor.preprocessing.to_dict(),
+            "device": model.device,
+            "notes": notes,
+        }
+    )
 
-        entry["delta_ap"] = delta_ap(collection.coco, model.results)
-        if model.strange_labels and subject.classes is None:
-            notes.append(
-                f"Its labels {some_of(map(str, model.strange_labels))} are no category ids of "
-                "the annotations, so AP may be wrong. Give its classes in order with --classes."
-            )
-    framing = dataclasses.asdict(model.framing)
-    framing = {
-        key: list(value) if isinstance(value, tuple) else value for key, value in framing.items()
-    }
-    return {**entry, "framing": framing, "device": subject.device, "notes": notes}
+
+def image_rows(models: list[Evaluator], samples: list[Sample]) -> Iterator[list[object]]:
+    """A heading, and then for each image and model how many of its compared answers changed."""
+    kinds = sorted(KINDS, key=lambda kind: kind == "circular")
+    yield ["file", "model", "label", "flips", "compared", *(f"flips_{kind}" for kind in kinds)]
+    for index, sample in enumerate(samples):
+        for model in models:
+            pairs = [model.tallies(f"consistency/{kind}")[index] for kind in kinds]
+            flips, labels = [int(count - kept) for kept, count in pairs], model.task.labels
+            label, compared = labels[index] if labels else "", int(sum(n for _, n in pairs))
+            yield [sample.name, model.predictor.name, label, sum(flips), compared, *flips]
 
 
 def _difference_entry(model: Evaluator, models: list[Evaluator]) -> dict[str, Any]:
-    baseline = next((each for each in models if each.subject is model.subject.unlocked), models[0])
+    baseline = model.baseline or models[0]
     figures = {
         name: difference(model.tallies(name), baseline.tallies(name), is_share(name))
         for name in model.measure_names
     }
-    return {"name": model.subject.name, "baseline": baseline.subject.name, **_nested(figures)}
+    return {"name": model.predictor.name, "baseline": baseline.predictor.name, **_nested(figures)}
 
 
 def _nested(figures: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Reads and writes weight files. Reading runs no code from the file."""
 
-import ast
 import json
 import pickle
 import re
@@ -16,12 +15,13 @@ import torch
 from torch import Tensor
 
 from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints.config_text import parse_config
+from arm_plugin.checkpoints.header import input_settings
+from arm_plugin.checkpoints.unwrapping import Unwrapped, unwrap
 from arm_plugin.errors import CheckpointError
 from arm_plugin.files import write_whole
 
 FORMAT = 1
-_CONTAINER_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # timm's order
-_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")
 
 
 class _Ignored:
@@ -58,11 +58,29 @@ _TENSORS_ONLY = SimpleNamespace(
 )
 
 
-def read_weights(path: str | Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file or a torch checkpoint, without DDP or compile prefixes."""
-    if not (weights := bare_weights(_read_whole(path))):
+def read_checkpoint(path: str | Path, host: str = "timm", as_stored: bool = False) -> Unwrapped:
+    """The weights that `host` would take from a safetensors file or a torch checkpoint."""
+    if as_stored:
+        return Unwrapped(_read_whole(path), [])
+    found = unwrap(_read_whole(path), host)
+    if not found.weights:
         raise CheckpointError(f"{path} holds no state dict. Save model.state_dict(), not a model.")
-    return weights
+    return found
+
+
+def read_weights(path: str | Path, host: str = "timm") -> dict[str, Tensor]:
+    return read_checkpoint(path, host).weights
+
+
+def program_kind(path: Path) -> str | None:
+    """ "TorchScript" or "torch.export" for a file that is a program, and not mere weights."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        names = [name.lower() for name in archive.namelist()]
+    if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
+        return "torch.export"
+    return "TorchScript" if any(name.endswith("constants.pkl") for name in names) else None
 
 
 def _read_whole(path: str | Path) -> Any:
@@ -91,18 +109,6 @@ def _damage(path: Path) -> str | None:
     return None
 
 
-def bare_weights(content: Any) -> dict[str, Tensor]:
-    """Out of a training checkpoint, and without the names that DDP and torch.compile add."""
-    for key in _CONTAINER_KEYS:
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
-    return {
-        _WRAPPERS.sub("", key): value
-        for key, value in (content.items() if isinstance(content, Mapping) else ())
-        if isinstance(key, str) and isinstance(value, Tensor)
-    }
-
-
 def read_about(path: str | Path) -> dict[str, Any]:
     """What a readable checkpoint says of its model, if `arm-plugin train` or mmengine wrote it.
 
@@ -111,8 +117,12 @@ def read_about(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
     if path.suffix != ".safetensors":
         return read_run(path).about
-    with safetensors.safe_open(path, "pt") as file:
-        about = json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {}).get("arm_plugin", "{}"))
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        _read_whole(path)  # which names most faults better
+        raise CheckpointError(f"{path} has a damaged header ({error}).") from error
     if about.get("format", FORMAT) > FORMAT:
         raise CheckpointError(f"{path} has format {about['format']}. Upgrade arm-plugin.")
     return about
@@ -130,53 +140,24 @@ def read_run(path: str | Path) -> StoredRun:
     meta = content.get("meta") if isinstance(content, Mapping) else None
     if not isinstance(meta, Mapping):
         return StoredRun({}, {}, False)
-    config, about = _parse_config(str(meta.get("cfg"))), {}
+    config, about = parse_config(str(meta.get("cfg"))), {}
     data, model = meta.get("dataset_meta"), config.get("model")
     if isinstance(data, Mapping) and isinstance(data.get("classes"), list | tuple):
         about["classes"] = list(data["classes"])
     if isinstance(model, dict) and model.get("type") == "TimmClassifier":
         about["model"] = model["backbone"]
-        if transform := (config.get("val_dataloader") or {}).get("dataset", {}).get("transform"):
-            about["transform"] = transform
+        about |= input_settings((config.get("val_dataloader") or {}).get("dataset", {}))
     elif isinstance(model, dict) and isinstance(model.get("backbone"), dict):
         about["backbone"] = model["backbone"]
     can_resume = {"optimizer", "message_hub"} <= content.keys() and {"epoch", "iter"} <= meta.keys()
     return StoredRun(config, about, can_resume)
 
 
-def _parse_config(text: str) -> dict[str, Any]:
-    try:
-        lines = [line for line in ast.parse(text).body if isinstance(line, ast.Assign)]
-    except SyntaxError:  # another project's config, with objects printed into it
-        return {}
-    return {ast.unparse(line.targets[0]): _literal(line.value) for line in lines}
-
-
-def _literal(node: ast.expr) -> Any:
-    """A value of the config that mmengine stores as Python source, read without running it."""
-    if isinstance(node, ast.Call) and node.args:  # keys that are no names: dict({"a.b": 1})
-        return _literal(node.args[0]) if isinstance(node.args[0], ast.Dict) else None
-    if isinstance(node, ast.Dict):
-        pairs = zip(node.keys, node.values, strict=True)
-        return {key.value: _literal(value) for key, value in pairs if isinstance(key, ast.Constant)}
-    if isinstance(node, ast.Call):
-        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
-    if isinstance(node, ast.List | ast.Tuple):
-        return [_literal(item) for item in node.elts]
-    try:
-        return ast.literal_eval(node)
-    except ValueError:
-        return None
-
-
 def _read(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return safetensors.torch.load_file(path)
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            # torch.load would hand such an archive to the TorchScript interpreter.
-            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
-                raise ValueError("it is a TorchScript program")
+    if kind := program_kind(path):  # torch.load would hand it to an interpreter
+        raise ValueError(f"it is a {kind} program")
     return torch.load(path, "cpu", pickle_module=_TENSORS_ONLY, weights_only=False)
 
 
@@ -192,6 +173,7 @@ def write_weights(
     path: str | Path, weights: Mapping[str, Tensor], about: Mapping[str, Any]
 ) -> None:
     """Write safetensors. `about` goes into the header's "arm_plugin" entry, as JSON."""
-    tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
+    # Copies, because safetensors refuses tied weights, and a view would bring its whole storage.
+    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in weights.items()}
     header = {"format": "pt", "arm_plugin": json.dumps({"format": FORMAT, **about}, default=repr)}
     write_whole(path, safetensors.torch.save(tensors, header))

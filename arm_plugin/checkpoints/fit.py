@@ -1,13 +1,72 @@
-"""Whether weights fit a model."""
+"""Whether weights fit a model: one comparison of keys and shapes, under named policies."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from arm_plugin.checkpoints.unwrapping import for_model
 from arm_plugin.errors import CheckpointError, some_of
 
+ANY, NONE = "", "(?!)"  # patterns for keys
+_HEAD_TENSORS = 4  # a distilled DeiT's
 
-def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str, cure: str = "") -> None:
-    """Load a whole model for evaluation, where any misfit would give figures without meaning."""
-    misfit = f"{source} does not fit the config's model."
+
+@dataclass(frozen=True)
+class Policy:
+    """What a way of loading puts up with. Each pattern is matched to the start of a key."""
+
+    may_be_missing: str = NONE
+    may_be_unused: str = NONE
+    may_be_misshapen: str = NONE
+    new_heads: bool = False  # a minority of the tensors may have other shapes
+    least_share: float = 0.0  # more than this share of the model's keys must be there
+
+    def faults(self, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+        """Clauses on each way in which `given` breaks this policy, for a model with `own`."""
+        shared, faults = own.keys() & given.keys(), []
+        missing = own.keys() - shared
+        is_too_little = bool(own) and len(shared) <= self.least_share * len(own)
+        if lacking := missing if is_too_little else _except(missing, self.may_be_missing):
+            faults.append(f"it lacks {some_of(lacking)}")
+        if unused := _except(given.keys() - shared, self.may_be_unused):
+            faults.append(f"the model has no place for {some_of(unused)}")
+        wrong = _except(misshapen(own, given), self.may_be_misshapen)
+        if len(wrong) > self.new_heads * max(len(shared) / 2, _HEAD_TENSORS):
+            key = min(wrong)
+            faults.append(
+                f"{len(wrong)} of its tensors have other shapes: {key} is "
+                f"{tuple(given[key].shape)}, not {tuple(own[key].shape)}"
+            )
+        return faults
+
+
+EXACT = Policy()  # to evaluate, where any misfit would give figures without meaning
+RESUME = Policy(may_be_unused=ANY, may_be_misshapen=ANY)
+FINE_TUNE = Policy(may_be_missing=ANY, may_be_unused=ANY, new_heads=True)
+MOSTLY = Policy(may_be_missing=ANY, may_be_unused=ANY, may_be_misshapen=ANY, least_share=0.5)
+PARTLY = Policy(may_be_missing=ANY, may_be_unused=ANY, may_be_misshapen=ANY)
+
+
+def misshapen(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> set[str]:
+    return {key for key in own.keys() & given.keys() if own[key].shape != given[key].shape}
+
+
+def _except(keys: Collection[str], pattern: str) -> set[str]:
+    return {key for key in keys if not re.match(pattern, key)}
+
+
+def load_exactly(
+    model: nn.Module,
+    weights: dict[str, Tensor],
+    source: str,
+    cure: str = "",
+    target: str = "the config's model",
+) -> list[str]:
+    """Load under `EXACT`, after the model's own hooks have had their say. Returns notes."""
+    weights, notes = for_model(weights, model.state_dict())
+    misfit = f"{source} does not fit {target}."
     try:
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
@@ -18,3 +77,4 @@ def load_exactly(model: nn.Module, weights: dict[str, Tensor], source: str, cure
             f"{misfit} Missing: {some_of(missing) or 'none'}. "
             f"Unexpected: {some_of(unexpected) or 'none'}.{cure}"
         )
+    return notes

@@ -24,3 +24,8 @@ def architecture(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if shaping := {name: overlay[name] for name in _SHAPING if name in overlay}:
         kept["pretrained_cfg_overlay"] = shaping
     return kept
+
+
+def input_settings(dataset: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a config's data set that decide what the model sees."""
+    return {key: dataset[key] for key in ("transform", "value_range") if dataset.get(key)}

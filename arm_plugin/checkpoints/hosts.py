@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from arm_plugin.checkpoints import layouts
-from arm_plugin.checkpoints.files import read_weights, write_weights
+from arm_plugin.checkpoints.files import read_checkpoint, write_weights
 from arm_plugin.errors import CheckpointError, UsageError, check_choice, some_of
 from arm_plugin.files import check_outputs, write_whole
 
@@ -30,7 +30,7 @@ def convert(source: str | Path, target: str | Path, host: str) -> list[str]:
     target = Path(target).expanduser()
     if target.suffix not in (".safetensors", ".pth", ".pt"):
         raise UsageError(f"{target} must end in .safetensors, .pth or .pt.")
-    weights = read_weights(source)
+    weights, chosen = read_checkpoint(source, "timm" if host == "timm" else "OpenMMLab")
     check_outputs({"The target": target}, [source])
     layout = layouts.detect(weights)
     if layout is None:
@@ -39,8 +39,8 @@ def convert(source: str | Path, target: str | Path, host: str) -> list[str]:
         )
     if layout.family == "ViT" and host == "mmdet":
         raise UsageError(f"{source} holds a ViT, and mmdet has none. Use --to mmseg or --to timm.")
-    backbone = layouts.backbone_of(weights)
-    notes = [f"{source} holds {layouts.describe(weights)}."]
+    backbone, encoders = layouts.find_backbone(weights)
+    notes = [f"{source} holds {layouts.describe(weights)}.", *chosen, *encoders]
     if len(backbone) < len(weights):
         notes.append(f"Left out: {len(weights) - len(backbone)} tensors beside the backbone.")
     if host == "timm" or layout.host != "OpenMMLab":
@@ -103,11 +103,10 @@ def _complete_for_timm(
 
 
 def _write(target: Path, weights: dict[str, Tensor], host: str) -> None:
-    # A view would carry its whole storage along, and safetensors refuses shared ones.
-    weights = {key: value.clone() for key, value in weights.items()}
     if target.suffix == ".safetensors":
         write_weights(target, weights, {"layout": host})
     else:
         content = io.BytesIO()
-        torch.save({"state_dict": weights}, content)
+        # A view would carry its whole storage along.
+        torch.save({"state_dict": {key: value.clone() for key, value in weights.items()}}, content)
         write_whole(target, content.getvalue())

@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from arm_plugin.checkpoints.unwrapping import choose
+from arm_plugin.checkpoints.unwrapping import under as under
 from arm_plugin.errors import some_of as some_of
 
 Value = TypeVar("Value")
@@ -46,24 +48,36 @@ _SIGNS = [
     (r"stem\.7\.running_", Layout("ResNet", "OpenMMLab")),
     (r"layer1\.0\.conv1\.", Layout("ResNet", "timm")),
 ]
+_STEM = re.compile(r"((?:[^.]+\.)*?)(?:patch_embed|conv1|stem)\.")
 # Hosts compute these themselves, from the window and the input.
 _DERIVED = ("attn_mask", "relative_position_index")
 _CLASSIFIER = ("head.", "head_dist.", "fc.")
 
 
-def under(prefix: str, weights: Mapping[str, Value]) -> dict[str, Value]:
-    return {k.removeprefix(prefix): value for k, value in weights.items() if k.startswith(prefix)}
-
-
 def backbone_of(weights: Mapping[str, Value]) -> dict[str, Value]:
-    """Unwrap a detector, a segmenter, our classifier, or timm's `features_only` model."""
-    for prefix in ("backbone.", "timm_model.", "model."):
-        weights = under(prefix, weights) or weights
-    return {re.sub(r"^layers_(\d)", r"layers.\1", key): value for key, value in weights.items()}
+    return find_backbone(weights)[0]
+
+
+def find_backbone(weights: Mapping[str, Value]) -> tuple[dict[str, Value], list[str]]:
+    """Unwrap a detector, a trainer's module or timm's `features_only` model. Also returns notes."""
+    named = {re.sub(r"\blayers_(\d)", r"layers.\1", key): value for key, value in weights.items()}
+    stems = dict.fromkeys(found[1] for key in named if (found := _STEM.match(key)))
+    prefixes = [prefix for prefix in stems if _layout(under(prefix, named))]
+    if not prefixes:  # a part of a backbone, or none
+        for prefix in ("backbone.", "timm_model.", "model."):
+            named = under(prefix, named) or named
+        return named, []
+    # A hybrid's convolutional stem, or a head, may look like a backbone within the real one.
+    outermost = [p for p in prefixes if not any(p != q and p.startswith(q) for q in prefixes)]
+    prefix, notes = choose([p for p in outermost if p.startswith("backbone.")] or outermost)
+    return under(prefix, named), notes
 
 
 def detect(keys: Iterable[str]) -> Layout | None:
-    names = backbone_of(dict.fromkeys(keys))
+    return _layout(backbone_of(dict.fromkeys(keys)))
+
+
+def _layout(names: Iterable[str]) -> Layout | None:
     found = (layout for sign, layout in _SIGNS if any(re.match(sign, name) for name in names))
     return next(found, None)
 

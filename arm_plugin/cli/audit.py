@@ -4,12 +4,10 @@ import argparse
 import re
 import sys
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from arm_plugin.catalog import CHECKPOINT_SUFFIXES, is_config
+from arm_plugin.cli import models
 from arm_plugin.data.views import KINDS
-from arm_plugin.errors import UsageError
 from arm_plugin.files import check_outputs
 
 BELOW_FLOOR = 3
@@ -21,7 +19,6 @@ _NUMBERS = {
     "crop_shift": "the largest, in pixels (default: 4 at 224 px, 3 at 32 px)",
     "delta_images": "measure δ by layer on the first N images; 0 turns it off (default: 16)",
     "ap_offset": "ΔAP's largest offset; 0 turns it off (default: 1)",
-    "size": "the input's side, or a dense model's short side (default: the model's own)",
     "batch_size": "views in one forward pass",
 }
 
@@ -29,15 +26,11 @@ _NUMBERS = {
 def add_commands(commands: Any) -> None:
     command = commands.add_parser("audit", help="measure how much models flicker under shifts")
     add = command.add_argument
-    add(
-        "models",
-        nargs="+",
-        metavar="MODEL",
-        help="a timm name, a checkpoint from `train`, or a config and then its checkpoint",
-    )
+    add("models", nargs="+", metavar="MODEL", help=models.MODEL_HELP)
     add("--images", metavar="PATH", help="a file, a folder, class folders, COCO or ADE20K")
     add("--lock", action="store_true", help="compare each model with itself under GridLock")
     add("--json", metavar="FILE", help="write all figures and settings")
+    add("--csv", metavar="FILE", help="write a row for each image, with its flips")
     add("--html", metavar="FILE", help="write one self-contained page")
     add(
         "--fail-below",
@@ -57,12 +50,9 @@ def add_commands(commands: Any) -> None:
     for name, text in _NUMBERS.items():
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
     add("--confident", type=float, metavar="SCORE", help="a box counts from here (default: 0.5)")
-    add("--classes", metavar="FILE", help="the model's class names, one on each line")
     add("--no-ood", dest="ood", action="store_false", help="skip the flipped and erased sets")
-    add(
-        "--untrained", dest="pretrained", action="store_false", help="random weights for timm names"
-    )
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    models.add_options(command)
     command.set_defaults(run=_audit)
 
 
@@ -79,22 +69,17 @@ def _audit(args: argparse.Namespace) -> int:
     from arm_plugin.auditing import audit
     from arm_plugin.auditing.run import files_read
 
-    models: list[Any] = []
-    for word in args.models:
-        after_config = models and isinstance(models[-1], str) and is_config(models[-1])
-        models.append(
-            (models.pop(), word) if after_config and word.endswith(CHECKPOINT_SUFFIXES) else word
-        )
-    inputs = chain(filter(None, [args.classes]), files_read(models, args.images, args.corruptions))
-    check_outputs({"--json": args.json, "--html": args.html}, inputs)
-    names = [*_NUMBERS, "confident", "corruptions", "ood", "pretrained", "device", "lock"]
+    sources = models.paired(args.models)
+    inputs = chain(filter(None, [args.classes]), files_read(sources, args.images, args.corruptions))
+    check_outputs({"--json": args.json, "--html": args.html, "--csv": args.csv}, inputs)
+    names = [*_NUMBERS, "confident", "corruptions", "ood", "device", "lock"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
-    if args.classes:
-        options["classes"] = _read_names(Path(args.classes))
 
-    report = audit(models, args.images, **options)
+    report = audit(sources, args.images, **options, **models.options(args))
     if args.json:
         report.save_json(args.json)
+    if args.csv:
+        report.save_csv(args.csv)
     print(report, flush=True)
     if args.html:
         report.save_html(args.html)
@@ -103,10 +88,3 @@ def _audit(args: argparse.Namespace) -> int:
     for failure in failures:
         print(f"arm-plugin: {failure}", file=sys.stderr)
     return BELOW_FLOOR if failures else 0
-
-
-def _read_names(path: Path) -> list[str]:
-    try:
-        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error

@@ -1,17 +1,17 @@
 """`arm-plugin info`."""
 
 import argparse
-import re
 from typing import Any
 
+from arm_plugin.cli import models
 from arm_plugin.cli.tables import aligned
 
 
 def add_commands(commands: Any) -> None:
     command = commands.add_parser("info", help="count parameters and FLOPs, beside the host's")
     add = command.add_argument
-    add("model", metavar="MODEL|CONFIG", help="a timm name, a checkpoint from `train`, or a config")
-    add("--size", type=_size, help="a side, or HEIGHTxWIDTH (default: the model's own)")
+    add("model", metavar="MODEL|CONFIG", help="a name, a checkpoint or a config")
+    add("--size", type=models.size, help="a side, or HEIGHTxWIDTH (default: the model's own)")
     add(
         "--cfg-options",
         nargs="+",
@@ -23,12 +23,6 @@ def add_commands(commands: Any) -> None:
     command.set_defaults(run=_info)
 
 
-def _size(text: str) -> tuple[int, int]:
-    if not (sides := re.fullmatch(r"(\d+)(?:[x×](\d+))?", text)):
-        raise argparse.ArgumentTypeError(f"{text} must be a side, or a size such as 800x1280")
-    return int(sides[1]), int(sides[2] or sides[1])
-
-
 def _short(count: float) -> str:
     scale, unit = next(((s, u) for s, u in ((1e9, "G"), (1e6, "M")) if count >= s), (1e3, "k"))
     return f"{count / scale:.3f} {unit}"
@@ -37,7 +31,8 @@ def _short(count: float) -> str:
 def _info(args: argparse.Namespace) -> None:
     from arm_plugin.counting import compare
 
-    size, names, parts = compare(args.model, args.cfg_options, args.size)
+    sides = (args.size, args.size) if isinstance(args.size, int) else args.size
+    size, names, parts = compare(args.model, args.cfg_options, sides)
     has_host = len(names) > 1
     rows = [["", names[0], *([f"{names[1]} (host)", "Ratio"] if has_host else [])]]
     for part, costs in parts.items():

@@ -2,19 +2,22 @@
 
 import argparse
 import io
+import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from arm_plugin.cli import audit, info, runs, utilities
+from arm_plugin.cli import audit, info, models, predict, runs, utilities
 from arm_plugin.errors import CheckpointError, DivergenceError, UsageError
 from arm_plugin.version import __version__
 
 _TRAIN_EXTRA = {"cv2": "opencv-python-headless", "sklearn": "scikit-learn"}
 _OTHER_EXTRAS = {
-    **dict.fromkeys(["scipy", "skimage", "pycocotools", "tqdm", "jinja2"], "audit"),
+    **dict.fromkeys(["scipy", "skimage", "pycocotools", "jinja2"], "audit"),
     **dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "export"),
     "imagecorruptions": "corruptions",
+    "transformers": "huggingface",
 }
 
 
@@ -25,7 +28,19 @@ class _Parser(argparse.ArgumentParser):
         for index, (word, after) in enumerate(zip(words, [*words[1:], ""], strict=False)):
             if word == "--amp" and after not in runs.AMP_TYPES:
                 words[index] = "--amp=auto"
-        return super().parse_known_args(words, namespace)
+        return super().parse_known_args(_with_lists_joined(words), namespace)
+
+
+def _with_lists_joined(words: list[str]) -> list[str]:
+    """Numbers may follow their flag one by one, and start with a minus, and a path may follow."""
+    joined: list[str] = []
+    for word in words:
+        flag, equals, _ = (joined or [""])[-1].partition("=")
+        if flag in models.NUMBER_LISTS and re.fullmatch(r"-?\.?\d[\d.,e:+-]*", word):
+            joined[-1] += ("," if equals else "=") + word
+        else:
+            joined.append(word)
+    return joined
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (audit, runs, info, utilities):
+    for group in (predict, audit, runs, info, utilities):
         group.add_commands(commands)
     return parser
 
@@ -45,6 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UsageError, CheckpointError, DivergenceError, OSError) as error:
         message = str(error)
     except ModuleNotFoundError as error:

@@ -35,7 +35,9 @@ def add_commands(commands: Any) -> None:
 
     test = commands.add_parser("test", help="evaluate a checkpoint on a config's test set")
     test.add_argument("config", help=_CONFIG_HELP)
-    test.add_argument("checkpoint", help="a .pth or .safetensors file, or a timm name")
+    test.add_argument(
+        "checkpoint", help="a checkpoint, a timm name, or a classifier as `predict` takes it"
+    )
     test.add_argument("--corruptions", metavar="DIR", help="evaluate on this ImageNet-C instead")
     test.add_argument("--tta", action="store_true", help="average over scales and flips (ADE20K)")
     test.add_argument("--show-dir", help="draw a detector's or segmenter's predictions into it")
@@ -93,12 +95,17 @@ def _run_options(args: argparse.Namespace) -> dict[str, Any]:
     return dict(work_dir=args.work_dir, launcher=args.launcher, amp=amp, verbose=args.verbose)
 
 
+def _chosen(args: argparse.Namespace) -> list[str]:
+    return [option.partition("=")[0] for option in args.cfg_options]
+
+
 def _train(args: argparse.Namespace) -> None:
     from arm_plugin.training.config import load_config
     from arm_plugin.training.launch import train
 
     config = load_config(args.config, args.cfg_options, args.data_root)
     own = dict(resume=args.resume, auto_scale_lr=args.auto_scale_lr, check=args.check)
+    own["chosen"] = _chosen(args)
     folder = train(config, **own, **_run_options(args))
     if _is_first_rank() and not args.check:
         print(f"\nLogs and checkpoints are in {folder}")
@@ -109,7 +116,7 @@ def _test(args: argparse.Namespace) -> None:
     from arm_plugin.training.launch import test
 
     config = load_config(args.config, args.cfg_options, args.data_root)
-    chosen = [option.partition("=")[0] for option in args.cfg_options]
+    chosen = _chosen(args)
     own = dict(tta=args.tta, show_dir=args.show_dir, imagenet_c=args.corruptions, chosen=chosen)
     figures = test(config, args.checkpoint, **own, **_run_options(args))
     if _is_first_rank():

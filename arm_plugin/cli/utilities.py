@@ -5,7 +5,9 @@ from typing import Any
 
 from arm_plugin import doctor
 from arm_plugin.checkpoints.hosts import HOSTS, convert
+from arm_plugin.cli import models
 from arm_plugin.exporting import export_named
+from arm_plugin.files import check_outputs
 
 
 def add_commands(commands: Any) -> None:
@@ -15,14 +17,11 @@ def add_commands(commands: Any) -> None:
     command.add_argument("--to", choices=HOSTS, required=True)
     command.set_defaults(run=_convert)
 
-    command = commands.add_parser("export", help="write a classifier as ONNX, and check it")
-    command.add_argument("model", help="a timm name, or a checkpoint from `train`")
+    command = commands.add_parser("export", help="write a model as ONNX, and check it")
+    command.add_argument("model", nargs="+", metavar="MODEL", help=models.MODEL_HELP)
     command.add_argument("target", help="an .onnx file")
     command.add_argument("--lock", action="store_true", help="put GridLock into the file too")
-    command.add_argument("--size", type=int, help="the input's side (default: the model's own)")
-    command.add_argument(
-        "--untrained", dest="pretrained", action="store_false", help="random weights for a name"
-    )
+    models.add_options(command)
     command.set_defaults(run=_export)
 
     command = commands.add_parser("doctor", help="show versions, and known mismatches with cures")
@@ -34,7 +33,10 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    print(*export_named(args.model, args.target, args.size, args.lock, args.pretrained), sep="\n")
+    source, checkpoint = models.one(args.model, "export")
+    check_outputs({"The target": args.target}, filter(None, [args.classes]))
+    options: dict[str, Any] = dict(models.options(args), lock=args.lock, checkpoint=checkpoint)
+    print(*export_named(source, args.target, **options), sep="\n")
 
 
 def _doctor(args: argparse.Namespace) -> int:

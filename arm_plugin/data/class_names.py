@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from timm.data import ImageNetInfo
@@ -16,15 +16,29 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", composed(name).casefold().strip())
 
 
+def _is_imagenet(names: Sequence[str], words: dict[str, str]) -> bool:
+    if len(names) != len(words):
+        return False
+    pairs = zip(names, words.items(), strict=True)
+    alike = sum(
+        name == key or _plain(text).startswith(_plain(name)[:8]) for name, (key, text) in pairs
+    )
+    return alike > 0.9 * len(words)
+
+
 class ClassNames:
     """A class answers to its name, its index, and as a WordNet id to ImageNet's words for it.
 
     An exact name wins. Failing that, case and the kind of space between words do not count.
+    A `background` class before ImageNet's 1,000 has no index, as in the data's own numbering.
     """
 
     def __init__(self, names: Sequence[str]) -> None:
-        names = [composed(str(name)) for name in names]
-        words = ImageNetInfo().label_descriptions(as_dict=True)
+        self.given = [composed(str(name)) for name in names]
+        names, words = self.given, ImageNetInfo().label_descriptions(as_dict=True)
+        self.background = len(names) == len(words) + 1 and _is_imagenet(names[1:], words)
+        if self.background or _is_imagenet(names, words):  # in any host's spelling
+            names = [*names[: self.background], *words]
         spelt = [words.get(name, name) for name in names]
         self.shown = [
             text.partition(",")[0] if name in words else text
@@ -35,12 +49,14 @@ class ClassNames:
         by_alias, by_name = defaultdict(set), defaultdict(set)
         for label, text in enumerate(spelt):
             by_name[_plain(names[label])].add(label)
-            for alias in (*[str(label)] * by_index, text, *text.split(",")):
+            for alias in (*[str(label - self.background)] * by_index, text, *text.split(",")):
                 by_alias[_plain(alias)].add(label)
         # Words such as "crane" name two classes, and so none.
         holders = {**by_alias, **by_name}
         self._loose = {alias: min(found) for alias, found in holders.items() if len(found) == 1}
-        self._exact = {name: label for label, name in enumerate(names)}
+        spellings = [*enumerate(self.given), *enumerate(names)]
+        counts = Counter(name for _, name in set(spellings))
+        self._exact = {name: label for label, name in spellings if counts[name] == 1}
 
     def label(self, folders: Sequence[str]) -> int | None:
         """The class of the first of `folders` that names one. The 10 of "2023/10" names none."""

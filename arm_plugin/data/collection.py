@@ -1,4 +1,4 @@
-"""Whatever a user points an audit at, as a list of samples."""
+"""Whatever a user points a command at, as a list of samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,11 +10,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from arm_plugin.data.coco import find_files, read_coco
-from arm_plugin.data.images import SUFFIXES, UnreadableImage, find_images, open_image
+from arm_plugin.data.bands import Picture, Reading, Remark
+from arm_plugin.data.coco import read_coco
+from arm_plugin.data.coco_images import find_annotations, find_files, fit_to_images
+from arm_plugin.data.decoding import MOST_BANDS, Source, bands_last
+from arm_plugin.data.images import (
+    SUFFIXES,
+    UnreadableImage,
+    find_images,
+    note_other_files,
+    read_picture,
+)
 from arm_plugin.data.label_lists import read_label_list
 from arm_plugin.data.labelled import splits_folder
-from arm_plugin.data.views import Picture
 from arm_plugin.errors import UsageError
 
 MAX_PIXELS = 80_000_000
@@ -24,15 +32,26 @@ _PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.p
 @dataclass(frozen=True, slots=True)
 class Sample:
     name: str
-    source: str | Picture
+    source: Source | Tensor
     folders: tuple[str, ...] = ()  # between the root and the file; one may name the class
     coco_id: int | None = None
 
-    def open(self) -> Picture:
+    @property
+    def is_tensor(self) -> bool:
+        """Such a sample is a model's input already, and has a size and bands of its own."""
+        return isinstance(self.source, Tensor)
+
+    def open(self, reading: Reading | None = None) -> Picture:
+        return self.read(reading or Reading())[0]
+
+    def read(self, reading: Reading) -> tuple[Picture, list[Remark]]:
         if not isinstance(self.source, Tensor):
-            return open_image(self.source, MAX_PIXELS)
+            return read_picture(self.source, reading, MAX_PIXELS)
         pixels = self.source.detach().cpu()
-        return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+        pixels = pixels / 255 if pixels.dtype == torch.uint8 and not reading.value_range else pixels
+        if reading.bands or reading.value_range:
+            return read_picture(pixels.float().permute(1, 2, 0).numpy(), reading)
+        return pixels.float(), []
 
 
 @dataclass
@@ -41,7 +60,8 @@ class Collection:
     samples: list[Sample]
     coco: dict[str, Any] | None = field(default=None, repr=False)
     skipped: dict[str, str] = field(default_factory=dict)  # each name, and why
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on the labels
+    remarks: list[str] = field(default_factory=list)  # notes on the files
     annotations: Path | None = None  # the file of boxes or labels
 
     def files(self) -> Iterator[str | Path]:
@@ -59,11 +79,36 @@ def collect(images: Any) -> Collection:
         return Collection("scikit-image's sample photographs", samples)
     if isinstance(images, str | Path) and images != "":
         return _from_path(Path(images).expanduser())
-    if isinstance(images, Image.Image) or (isinstance(images, Tensor) and images.dim() == 3):
+    is_array = isinstance(images, Tensor | np.ndarray)
+    if isinstance(images, Image.Image) or (is_array and images.ndim in (2, 3)):
         images = [images]
-    if not isinstance(images, Tensor | Sequence) or len(images) == 0:
-        raise UsageError("images must be a path, a tensor, or a list of paths, images or tensors.")
+    if not (isinstance(images, Sequence) or (is_array and images.ndim)) or len(images) == 0:
+        raise UsageError(
+            "images must be a path, a tensor, an array, or a list of those or of PIL images."
+        )
     return Collection("images in memory", [_in_memory(i, each) for i, each in enumerate(images)])
+
+
+def every_image(images: Any) -> Collection:
+    """As `collect`, but a folder gives all of its images, whatever data set it may be."""
+    given = images if isinstance(images, list | tuple) and images else [images]
+    found = Collection(", ".join(str(each) for each in given if isinstance(each, str | Path)), [])
+    for each in given:
+        if isinstance(each, str | Path) and each != "" and Path(each).expanduser().is_dir():
+            part = _from_folder(Path(each).expanduser())
+        elif each is None:
+            raise UsageError("images must be given.")
+        else:
+            part = collect(each)
+        for sample in part.samples:
+            name = (
+                sample.source if isinstance(sample.source, str) else f"image {len(found.samples)}"
+            )
+            found.samples.append(replace(sample, name=name))
+        found.skipped |= part.skipped
+        found.remarks += part.remarks
+        found.annotations = found.annotations or part.annotations
+    return found
 
 
 def subset(samples: list[Sample], limit: int | None, seed: int) -> list[Sample]:
@@ -76,12 +121,12 @@ def subset(samples: list[Sample], limit: int | None, seed: int) -> list[Sample]:
 
 
 def readable(
-    samples: Iterable[Sample], skipped: dict[str, str]
+    samples: Iterable[Sample], skipped: dict[str, str], reading: Reading | None = None
 ) -> Iterator[tuple[Sample, Picture]]:
     """Open one sample after another, and note in `skipped` why any cannot be."""
     for sample in samples:
         try:
-            yield sample, sample.open()
+            yield sample, sample.open(reading)
         except UnreadableImage as error:
             skipped[sample.name] = str(error)
 
@@ -94,15 +139,27 @@ def in_folder(root: Path) -> list[Sample]:
 def _in_memory(index: int, image: Any) -> Sample:
     if isinstance(image, str | Path):
         return Sample(str(image), str(image))
-    if isinstance(image, Tensor):
+    if isinstance(image, np.ndarray):
+        try:
+            image = bands_last(image)
+        except ValueError as error:
+            raise UsageError(f"Image {index}: {error}.") from error
+        # Floats stand for a tensor, unless they are a measurement's, with a range of their own.
+        is_colour = image.dtype.kind == "f" and image.shape[2] == 3
+        if is_colour and image.min() >= 0 and image.max() <= 1:
+            image = torch.from_numpy(np.ascontiguousarray(image, np.float32)).permute(2, 0, 1)
+    elif isinstance(image, Tensor):
         usable = image.is_floating_point() or image.dtype == torch.uint8
-        if image.dim() != 3 or len(image) > 4 or not usable or image.numel() == 0:
+        is_picture = image.dim() == 3 and image.numel() > 0 and len(image) <= MOST_BANDS
+        if not usable or not is_picture or image.shape[2] <= 4 < len(image):
             raise UsageError(
                 f"Image {index} is {tuple(image.shape)} of {image.dtype}. "
                 "It must be (channels, height, width), of floats or uint8."
             )
     elif not isinstance(image, Image.Image):
-        raise UsageError(f"Image {index} is a {type(image).__name__}, not a tensor, image or path.")
+        raise UsageError(
+            f"Image {index} is a {type(image).__name__}, not a tensor, array, image or path."
+        )
     return Sample(f"image {index}", image)
 
 
@@ -113,12 +170,9 @@ def _from_path(path: Path) -> Collection:
         if path.suffix.lower() == ".json":
             return _from_coco(path)
         return Collection(str(path), [Sample(path.name, str(path))])
-    coco = [
-        *sorted(path.glob("annotations/instances_val*.json")),
-        path.resolve().parent / f"annotations/instances_{path.resolve().name}.json",
-    ]
-    if coco[0].is_file():
-        return _from_coco(coco[0])
+    beside = path.resolve().parent / f"annotations/instances_{path.resolve().name}.json"
+    if coco := beside if beside.is_file() else find_annotations(path):
+        return _from_coco(coco)
     # ADE20K's label maps are image files too.
     for layout in (path, path / "ADEChallengeData2016"):
         if (layout / "images/validation").is_dir() and (layout / "annotations").is_dir():
@@ -131,19 +185,24 @@ def _from_path(path: Path) -> Collection:
                 for sample in in_folder(folder)
             ]
             return Collection(str(folder), samples, notes=listed.notes, annotations=listed.source)
+    return _from_folder(path)
+
+
+def _from_folder(path: Path) -> Collection:
     if not (samples := in_folder(path)):
         raise UsageError(f"{path} holds no image: no file ends in {', '.join(SUFFIXES)}.")
-    return Collection(str(path), samples)
+    return Collection(str(path), samples, remarks=note_other_files(path))
 
 
 def _from_coco(path: Path) -> Collection:
     content, notes = read_coco(path)
     names = [image["file_name"] for image in content["images"]]
     folder, files = find_files(path, names)
+    notes += fit_to_images(content, files)
     samples, skipped = [], {}
     for image, name, file in zip(content["images"], names, files, strict=True):
         if file is None:
             skipped[name] = f"{folder / name} is annotated but absent."
         else:
             samples.append(Sample(name, str(file), coco_id=image["id"]))
-    return Collection(str(path), samples, content, skipped, notes, path)
+    return Collection(str(path), samples, content, skipped, notes, annotations=path)

@@ -2,38 +2,24 @@
 
 import math
 import os
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
+from arm_plugin.data.bands import Picture, Reading, Remark, as_image
 from arm_plugin.data.class_names import composed
+from arm_plugin.data.decoding import Source, decode
+from arm_plugin.errors import some_of
 
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".avif",
-    ".heic",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".gif",
+_FORMATS = (
+    "jpg jpeg jpe jfif jif mpo png apng bmp dib gif webp avif heic heif hif tif tiff btf "
+    "jp2 j2k jpx jpf ppm pgm pbm pnm tga pcx qoi"
 )
-# By EXIF orientation. Pillow's exif_transpose writes all tags again, and fails on a malformed one.
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
+# What lies beside images as a matter of course, and so needs no mention.
+_COMPANIONS = (".txt", ".json", ".csv", ".xml", ".md", ".db", ".ini", ".xmp", ".aae", ".tfw", "")
 
 
 class UnreadableImage(OSError):
@@ -55,6 +41,10 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 def find_images(folder: Path) -> list[str]:
     """Every image below `folder`, in an order that does not depend on the file system."""
+    return [file for file in find_files(folder) if file.lower().endswith(SUFFIXES)]
+
+
+def find_files(folder: Path) -> list[str]:
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
@@ -62,35 +52,32 @@ def find_images(folder: Path) -> list[str]:
         folders[:] = [
             n for n in folders if is_visible(n) and not here.is_relative_to((here / n).resolve())
         ]
-        found += [f"{parent}{os.sep}{name}" for name in filter(is_image, files)]
+        found += [f"{parent}{os.sep}{name}" for name in filter(is_visible, files)]
     return sorted(found)
 
 
-def open_image(source: str | Path | Image.Image, max_pixels: float = math.inf) -> Image.Image:
-    """An upright, 8-bit RGB image, on white where it is transparent."""
+def note_other_files(folder: Path) -> list[str]:
+    """Counts the files that may be pictures in a format that is not read."""
+    suffixes = Counter(Path(file).suffix.lower() for file in find_files(folder))
+    others = {key: n for key, n in suffixes.items() if key not in (*SUFFIXES, *_COMPANIONS)}
+    counts = some_of((f"{count:,} {suffix}" for suffix, count in others.items()), 8)
+    return [f"Left out of {folder}, as no image format that is read: {counts}."] * bool(others)
+
+
+def read_picture(
+    source: Source, reading: Reading, max_pixels: float = math.inf
+) -> tuple[Picture, list[Remark]]:
+    """Upright, with the bands that `reading` asks for, and on white where it is transparent."""
     try:
-        if isinstance(source, Image.Image):
-            return _as_rgb(source, max_pixels)
-        with Image.open(source) as file:
-            return _as_rgb(file, max_pixels)
+        return reading.picture(decode(source, max_pixels))
     except Exception as error:  # each decoder and tag parser has error types of its own
-        name = getattr(source, "filename", source)
+        name = source if isinstance(source, str | Path) else getattr(source, "filename", "An image")
         raise UnreadableImage(f"{name} cannot be read: {error}") from error
 
 
-def _as_rgb(file: Image.Image, max_pixels: float) -> Image.Image:
-    if file.width * file.height > max_pixels:  # known from the header, before any decoding
-        raise ValueError(f"{file.width}×{file.height} is over {max_pixels:,} pixels")
-    if file.mode == "F" or (file.mode, file.format) == ("I", "TIFF"):
-        raise ValueError("32-bit samples have no fixed range; save it with 8 or 16 bits")
-    file.load()  # which turns a TIFF by itself
-    turn = _TO_UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-    image = file if turn is None else file.transpose(turn)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode.endswith("A") or "transparency" in image.info:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.info = {}  # the orientation must not be applied again
-    return image
+def open_image(
+    source: Source, max_pixels: float = math.inf, value_range: Sequence[float] | None = None
+) -> Image.Image:
+    """The same as 8-bit RGB."""
+    picture, _ = read_picture(source, Reading(value_range=value_range), max_pixels)
+    return as_image(picture)

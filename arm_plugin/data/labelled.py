@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,12 +10,20 @@ import numpy as np
 from PIL import Image
 from timm.data import ImageNetInfo
 
+from arm_plugin.data.bands import RANGE_OPTION, Reading, Remarks
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.class_names import composed as composed
-from arm_plugin.data.images import UnreadableImage, find_images, open_image, subfolders
+from arm_plugin.data.images import (
+    UnreadableImage,
+    find_images,
+    open_image,
+    read_picture,
+    subfolders,
+)
 from arm_plugin.data.label_lists import WHERE_LISTS_LIE, LabelList, read_label_list
 from arm_plugin.errors import UsageError, some_of
 
+_LOOKED_AT = 8
 MOVE_ROOT = "Name the data's place with --data-root, or with the DATA_ROOT variable."
 
 
@@ -26,13 +35,25 @@ class LabelledImages:
     labels: np.ndarray
     classes: list[str]
     notes: tuple[str, ...] = ()  # on what was left out
+    value_range: Sequence[float] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def image(self, index: int) -> Image.Image:
         item = self.items[index]
-        return open_image(str(item)) if isinstance(item, str) else Image.fromarray(item)
+        if isinstance(item, str):
+            return open_image(str(item), value_range=self.value_range)
+        return Image.fromarray(item)
+
+    def remarks(self) -> list[str]:
+        """On the bands and values of a few of the files, spread over the set."""
+        found, reading = Remarks(), Reading(value_range=self.value_range)
+        for file in map(str, self.items[:: max(len(self) // _LOOKED_AT, 1)]):
+            with suppress(UnreadableImage):
+                found.add(file, read_picture(file, reading)[1])
+        cure = "value_range=(LOW, HIGH) in each data set of the config"
+        return [note.replace(RANGE_OPTION, cure) for note in found.notes()]
 
     def in_memory(self, side: int) -> "LabelledImages":
         """Decoded once, if all are readable squares of `side` pixels. Otherwise as they are."""

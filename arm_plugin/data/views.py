@@ -1,25 +1,27 @@
-"""One picture at a model's scale, and its views. A shift moves the content down and right."""
+"""The one maker of shifted views. A shift moves the content down and right."""
 
 import copy
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timm.data import create_transform
+from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
-from arm_plugin.errors import check_integer
+from arm_plugin.data.bands import Picture as Picture
+from arm_plugin.errors import UsageError, check_integer
 from arm_plugin.ops.gather import roll
 
-Picture = Image.Image | Tensor  # 8-bit RGB, or (C, H, W) floats
 KINDS = ("circular", "crop", "subpixel")
 SMALL_INPUT = 64  # up to here a crop may leave the picture, as in the APS paper on CIFAR-10
 _STRIDE = 32
+_MOST_WASTE = 4  # past this many times the window's area, a picture is not resized in whole
 
 
 class Shift(NamedTuple):
@@ -38,6 +40,31 @@ class Framing:
     limits: tuple[int, int] | None = None  # the long and the short side of a whole picture
     enlarge: bool = True
     interpolation: str = "bicubic"
+    antialias: bool = True  # OpenCV, and so OpenMMLab, shrinks without
+    border: tuple[float, ...] | None = None  # the colour around a picture that is fitted in whole
+
+    @classmethod
+    def of_timm(cls, transform: Mapping[str, Any]) -> "Framing":
+        """From the arguments of timm's `create_transform`, with its defaults."""
+        size, mode = transform.get("input_size", 224), transform.get("crop_mode")
+        return cls(
+            size=(size, size) if isinstance(size, int) else (size[-2], size[-1]),
+            crop_pct=transform.get("crop_pct") or DEFAULT_CROP_PCT,
+            squash=mode == "squash",
+            interpolation=transform.get("interpolation", "bilinear"),
+            border=tuple(transform.get("mean", IMAGENET_DEFAULT_MEAN))
+            if mode == "border"
+            else None,
+        )
+
+    def makes_room(self, margin: int) -> bool:
+        """Whether a picture must be enlarged, for crops this far away to lie within it."""
+        return self.size is not None and self._frame(margin) != self._frame(0)
+
+    def _frame(self, margin: int) -> list[int]:
+        assert self.size is not None
+        room = 2 * margin if min(self.size) > SMALL_INPUT else 0
+        return [max(math.floor(side / self.crop_pct), side + room) for side in self.size]
 
     def layout(self, height: int, width: int, margin: int) -> tuple[list[int], list[int]]:
         """The size of the resized picture, and of the window that the model sees of it."""
@@ -48,9 +75,11 @@ class Framing:
             return resized, [max((side - 2 * margin) // _STRIDE, 1) * _STRIDE for side in resized]
         if self.size is None:
             return [height, width], [height, width]
-        room = 2 * margin if min(self.size) > SMALL_INPUT else 0
-        rows, columns = (max(math.floor(side / self.crop_pct), side + room) for side in self.size)
-        if not self.squash:
+        rows, columns = self._frame(margin)
+        if self.border or (rows != columns and not self.squash):  # timm rounds these otherwise
+            ratio = (max if self.border else min)(height / rows, width / columns)
+            rows, columns = (max(round(side / ratio), 1) for side in (height, width))
+        elif not self.squash:
             rows, columns = (
                 max(rows, columns * height // width),
                 max(columns, rows * width // height),
@@ -63,16 +92,30 @@ class Scene:
 
     def __init__(self, picture: Picture, framing: Framing, margin: int) -> None:
         if isinstance(picture, Tensor):
-            self.planes = [Image.fromarray(plane) for plane in picture.numpy()]
+            self.planes = [Image.fromarray(plane) for plane in picture.contiguous().numpy()]
         else:
             self.planes = [picture]
-        self.margin = margin
+        self.picture, self.margin, self.framing = picture, margin, framing
         self.filter = Image.Resampling[framing.interpolation.upper()]
         width, height = self.planes[0].size
         self.resized, self.window = framing.layout(height, width, margin)
         self.scale = (self.resized[0] / height, self.resized[1] / width)
         self.origin = [round((a - b) / 2) for a, b in zip(self.resized, self.window, strict=True)]
-        self.canvas = self._region(-margin, -margin, 2 * margin)
+        if framing.border:  # timm puts the odd row of a border below
+            self.origin = [
+                -((b - a) // 2) if a < b else round((a - b) / 2)
+                for a, b in zip(self.resized, self.window, strict=True)
+            ]
+
+    @cached_property
+    def canvas(self) -> Tensor:
+        """The window with its margin."""
+        return self._region(-self.margin, -self.margin, 2 * self.margin)
+
+    def whole(self, multiple: int = 1) -> Tensor:
+        """All of the resized picture. Its edges repeat until `multiple` divides its sides."""
+        below, beside = (-side % multiple for side in self.resized)
+        return F.pad(self._resample([0, 0], self.resized), [0, beside, 0, below], "replicate")
 
     def view(self, shift: Shift) -> Tensor:
         if shift.kind == "subpixel":
@@ -101,10 +144,10 @@ class Scene:
         other.canvas[:, top : top + side, left : left + side] = 0
         return other
 
-    def pasted(self, reach: int) -> list[Tensor]:
+    def pasted(self, reach: int, multiple: int = _STRIDE) -> list[Tensor]:
         """The whole picture on one black canvas, at every offset in [0, reach]², row by row."""
-        whole = self._resample([0, 0], self.resized)
-        below, beside = (reach + -(side + reach) % _STRIDE for side in self.resized)
+        whole = self.whole()
+        below, beside = (reach + -(side + reach) % multiple for side in self.resized)
         offsets = [divmod(index, reach + 1) for index in range((reach + 1) ** 2)]
         return [F.pad(whole, [left, beside - left, top, below - top]) for top, left in offsets]
 
@@ -121,9 +164,18 @@ class Scene:
             start.append(first + before)
             size.append(length - before - after)
             padding = [before, after, *padding]
-        return F.pad(self._resample(start, size), padding)
+        if self.framing.border is None:
+            return F.pad(self._resample(start, size), padding)
+        colour = (torch.tensor(self.framing.border)[:, None, None] * 255).round() / 255
+        return F.pad(self._resample(start, size) - colour, padding) + colour
 
     def _resample(self, start: list[float], size: list[int]) -> Tensor:
+        is_on_grid = all(first == int(first) for first in start)
+        if is_on_grid and math.prod(self.resized) <= _MOST_WASTE * math.prod(size):
+            # Cut from the whole, which rounds exactly as the hosts' own transforms do.
+            corner = [int(start[1]), int(start[0])]
+            cut = (corner[0], corner[1], corner[0] + size[1], corner[1] + size[0])
+            return _as_tensor([self._resize(each, self.resized).crop(cut) for each in self.planes])
         top, left = (first / scale for first, scale in zip(start, self.scale, strict=True))
         bottom, right = top + size[0] / self.scale[0], left + size[1] / self.scale[1]
         planes, (width, height) = self.planes, self.planes[0].size
@@ -138,10 +190,19 @@ class Scene:
             ]
         right, bottom = min(right, width + rim), min(bottom, height + rim)
         box = (max(left + rim, 0), max(top + rim, 0), right + rim, bottom + rim)
-        arrays = (np.array(plane.resize((size[1], size[0]), self.filter, box)) for plane in planes)
-        if planes[0].mode == "F":
-            return torch.from_numpy(np.stack(list(arrays)))
-        return torch.from_numpy(next(arrays)).permute(2, 0, 1) / 255
+        return _as_tensor([self._resize(plane, size, box) for plane in planes])
+
+    def _resize(self, plane: Image.Image, size: list[int], box: Any = None) -> Image.Image:
+        if self.framing.antialias:
+            return plane.resize((size[1], size[0]), self.filter, box)
+        extent = box or (0, 0, *plane.size)
+        return plane.transform((size[1], size[0]), Image.Transform.EXTENT, extent, self.filter)
+
+
+def _as_tensor(planes: list[Image.Image]) -> Tensor:
+    if planes[0].mode == "F":
+        return torch.from_numpy(np.stack([np.array(plane) for plane in planes]))
+    return torch.from_numpy(np.atleast_3d(np.array(planes[0]))).permute(2, 0, 1) / 255
 
 
 def draw_shift(limit: int, random: np.random.Generator) -> tuple[int, int]:
@@ -152,11 +213,10 @@ def draw_shift(limit: int, random: np.random.Generator) -> tuple[int, int]:
 
 
 class ShiftedViews:
-    """timm's evaluation view, the same view rolled, and a crop beside it.
+    """A validation image's unshifted view, that view rolled, and a crop beside it.
 
-    The crop comes from the same resized image, and is black where it leaves that. Shifts depend on
-    the image's index alone, so all models, batch sizes and rank counts see the same views. Without
-    limits there is the evaluation view alone.
+    Shifts depend on the image's index alone, so all models, batch sizes and rank counts see the
+    same views. Without limits there is the unshifted view alone.
     """
 
     def __init__(
@@ -169,9 +229,10 @@ class ShiftedViews:
         if (circular_shift, crop_shift) != (None, None):
             check_integer("circular_shift", circular_shift or 0, 1)
             check_integer("crop_shift", crop_shift or 0, 1)
-        self.resize, self.centre, *_, normalise = create_transform(**transform).transforms
-        self.height, self.width = self.centre.size
-        self.statistics = torch.stack(torch.broadcast_tensors(normalise.mean, normalise.std))
+        self.framing = Framing.of_timm(transform)
+        mean = torch.tensor(transform.get("mean", IMAGENET_DEFAULT_MEAN))
+        deviation = torch.tensor(transform.get("std", IMAGENET_DEFAULT_STD))
+        self.statistics = torch.stack(torch.broadcast_tensors(mean, deviation))
 
     def __call__(self, image: Image.Image, index: int) -> dict[str, Tensor]:
         batch = {name: value[None] for name, value in self.packed(image, index).items()}
@@ -179,29 +240,44 @@ class ShiftedViews:
 
     def packed(self, image: Image.Image, index: int) -> dict[str, Tensor]:
         """What `unpack_views` needs. As bytes, it is half the size of one view in float32."""
-        resized = self.resize(image)
-        if not (self.circular_shift and self.crop_shift):
-            return {"inputs": pil_to_tensor(self.centre(resized)), "statistics": self.statistics}
-        random = np.random.default_rng(index)
-        return {
-            "inputs": self._crop(resized, (0, 0)),
-            "statistics": self.statistics,
-            "shift": torch.tensor(draw_shift(self.circular_shift, random)),
-            "crop": self._crop(resized, draw_shift(self.crop_shift, random)),
-        }
-
-    def _crop(self, image: Image.Image, shift: tuple[int, int]) -> Tensor:
-        top = round((image.height - self.height) / 2) + shift[0]
-        left = round((image.width - self.width) / 2) + shift[1]
-        return pil_to_tensor(image.crop((left, top, left + self.width, top + self.height)))
+        scene = Scene(image, self.framing, self.crop_shift or 0)
+        views, others = {"inputs": scene.view(Shift())}, {"statistics": self.statistics}
+        if self.circular_shift and self.crop_shift:
+            random = np.random.default_rng(index)
+            others["shift"] = torch.tensor(draw_shift(self.circular_shift, random))
+            rows, columns = draw_shift(self.crop_shift, random)  # of the window
+            views["crop"] = scene.view(Shift("crop", -rows, -columns))
+            if self.framing.makes_room(self.crop_shift):  # accuracy stays at the model's own scale
+                views["enlarged"] = views["inputs"]
+                views["inputs"] = Scene(image, self.framing, 0).view(Shift())
+        return {name: (255 * view).round().byte() for name, view in views.items()} | others
 
 
 def unpack_views(
-    inputs: Tensor, statistics: Tensor, shift: Tensor | None = None, crop: Tensor | None = None
+    inputs: Tensor, statistics: Tensor, shift: Tensor | None = None, **crops: Tensor
 ) -> dict[str, Tensor]:
     """The normalised views of a batch from `ShiftedViews.packed`, on the device that it is on."""
     mean, deviation = statistics.float()[..., None, None].unbind(1)
     views = {"inputs": (inputs / 255 - mean) / deviation}
-    if shift is not None and crop is not None:
-        views |= {"circular": roll(views["inputs"], shift), "crop": (crop / 255 - mean) / deviation}
-    return views
+    if shift is not None:
+        views["circular"] = roll(views["inputs"], shift)
+    return views | {name: (crop / 255 - mean) / deviation for name, crop in crops.items()}
+
+
+def move(
+    images: Tensor, shifts: Tensor, fill: Sequence[float] | None, mode: str = "bicubic"
+) -> Tensor:
+    """For training: each picture of a batch, moved down and right by (B, 2) `shifts`."""
+    # grid_sample's coordinates, in which the picture spans -1 to 1.
+    rows, columns = (
+        (2 * (torch.arange(side, device=images.device) - shifts[:, axis, None]) + 1) / side - 1
+        for axis, side in enumerate(images.shape[2:])
+    )
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None], rows[:, :, None]), -1)
+    moved = F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
+    if fill is None:
+        return moved
+    if len(fill) != images.shape[1]:
+        raise UsageError(f"real_shifts.fill has {len(fill)} values for {images.shape[1]} channels.")
+    outside = (rows.abs() > 1)[:, None, :, None] | (columns.abs() > 1)[:, None, None]
+    return torch.where(outside, moved.new_tensor(fill)[:, None, None], moved)

@@ -1,1 +1,8 @@
 """A model with its preprocessing, its classes and typed results."""
+
+from arm_plugin.inference.factory import load, save
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.inference.preprocessing import Preprocessing
+from arm_plugin.inference.results import Boxes, Label, LabelMap
+
+__all__ = ["Boxes", "Label", "LabelMap", "Predictor", "Preprocessing", "load", "save"]

@@ -1,18 +1,15 @@
 """Where `GridLock` has put a batch of pictures, and the way back for a model's answers."""
 
-import copy
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Number
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from arm_plugin.errors import UsageError
 from arm_plugin.ops.anchor import find_anchor, place, spread
 from arm_plugin.ops.modes import is_eager
+from arm_plugin.ops.outputs import PLACED, Parser, Part, UnknownOutput
 from arm_plugin.ops.sampling import translate
 
 _CANVAS_MULTIPLE = 32  # what most dense models need their input's sides to be a multiple of
@@ -47,76 +44,59 @@ class Placement:
     def __getitem__(self, index: int) -> "Placement":
         return replace(self, move=self.move[index, None], kept=self.kept[index, None])
 
-    def restore(self, output: Any) -> Any:
-        """Move what a model returned for the whole batch back onto the pictures."""
-        if isinstance(output, list | tuple):
-            if len(output) == len(self.move) and all(map(self._is_of_one_picture, output)):
-                parts = [self[index].restore_one(part) for index, part in enumerate(output)]
-            elif isinstance(output, list) and len(output) == len(self.move) and _are_rows(output):
-                raise _unknown(output)
-            else:
-                parts = [self.restore(part) for part in output]
-            return getattr(type(output), "_make", type(output))(parts)
-        if isinstance(output, Mapping):
-            if not any(map(_names_boxes, output)):
-                return _with(output, {key: self.restore(value) for key, value in output.items()})
-            has_rows = all(np.ndim(output[key][:0]) < 3 for key in output if _names_boxes(key))
-            if has_rows and len(self.move) == 1:
-                return self.restore_one(output)
-            return _with(output, {key: self._field(key, output[key]) for key in output})
-        if isinstance(output, np.ndarray):
-            return self.restore(torch.as_tensor(output)).numpy()
-        if output is None or isinstance(output, Number | str):
-            return output
-        if isinstance(output, Tensor) and output.shape[:1] == self.move.shape[:1]:
-            return output if output.dim() <= 2 else self.maps(output)
-        raise _unknown(output)
+    def restore(self, output: Any, alone: bool = False) -> Any:
+        """Move a model's output back: that for the batch, or that for its only picture `alone`."""
+        parser = Parser(len(self.move), self.canvas, self._restore_part)
+        try:
+            return parser.one(output, 0) if alone else parser.whole(output)
+        except UnknownOutput as error:
+            raise UsageError(
+                f"GridLock cannot tell how to move {error.found} back onto the picture. Wrap the "
+                "model in a function that returns (B, classes) logits, maps that cover its input, "
+                "or for each image a dict whose boxes are left, top, right and bottom in pixels."
+            ) from None
 
     def restore_one(self, output: Any) -> Any:
-        """The same for what a model returned for this placement's only picture."""
-        if isinstance(output, Mapping):
-            return _with(output, {key: self._field(key, output[key], True) for key in output})
-        if isinstance(output, Tensor | np.ndarray):
-            return self.restore(output[None])[0]
-        raise _unknown(output)
+        return self.restore(output, alone=True)
 
-    def _is_of_one_picture(self, output: Any) -> bool:
-        if isinstance(output, Mapping):
-            return any(map(_names_boxes, output))
-        return list(getattr(output, "shape", ())) == self.canvas
-
-    def _field(self, key: Any, value: Any, alone: bool = False) -> Any:
-        """One entry of a detector's dict, which is for the batch or for one picture `alone`."""
-        covers_canvas = list(getattr(value, "shape", ()))[-2:] == self.canvas
-        has_place = _names_boxes(key) or key in ("masks", "keypoints") or covers_canvas
-        if value is None or not has_place or (not covers_canvas and len(value) == 0):
-            return value
-        values = torch.as_tensor(value)[None] if alone else torch.as_tensor(value)
-        if len(values) != len(self.move) or (key == "masks" and not covers_canvas):
-            raise _unknown(value)
+    def _restore_part(self, part: Part) -> Any:
+        covers_canvas = list(getattr(part.value, "shape", ()))[-2:] == self.canvas
+        has_place = part.role in ("plain", "masks", *PLACED)
+        if not covers_canvas and not has_place:
+            return part.value
+        try:
+            values = part.tensor()
+        except (TypeError, ValueError):  # such as polygons of several lengths
+            raise UnknownOutput(part.value) from None
+        if part.role != "plain" and not covers_canvas and values.numel() == 0:
+            return part.value
+        own = self if part.picture is None else self[part.picture]
+        if values.shape[:1] != own.move.shape[:1]:
+            raise UnknownOutput(part.value)
+        if part.role == "plain":
+            return part.value if values.dim() <= 2 else part.like(own.maps(values))
         if covers_canvas:
-            values = self.resample(values, self.size)
-        elif key == "keypoints":
-            values = self._keypoints(values)
-        elif is_eager() and 0 < values.abs().max() <= 1:
-            raise _unknown(value)  # shares of the picture's size
-        else:
-            values = self.boxes(values)
-        values = values[0] if alone else values
-        return values if isinstance(value, Tensor) else values.numpy()
+            return part.like(own.resample(values, self.size))
+        is_in_shares = is_eager() and 0 < values.abs().max() <= 1  # of the picture's size
+        if part.role == "boxes" and not is_in_shares:
+            return part.like(own.boxes(values))
+        widths = {"points": (2, 3), "sized boxes": (4,)}.get(part.role, ())
+        if is_in_shares or values.shape[-1] not in widths:
+            raise UnknownOutput(part.value)
+        return part.like(own._points(values))
 
     def boxes(self, boxes: Tensor) -> Tensor:
         """(B, …, 4) of left, top, right and bottom, which end up within the picture."""
         if boxes.shape[-1] != 4:
-            raise _unknown(boxes)
+            raise UnknownOutput(boxes)
         move = self.move.to(boxes.device).flip(1).repeat(1, 2)
         moved = boxes - move.view(-1, *[1] * (boxes.dim() - 2), 4)
         return moved.clamp(min=0).minimum(moved.new_tensor(self.size[::-1] * 2))
 
-    def _keypoints(self, points: Tensor) -> Tensor:
-        """(B, N, K, 2 or more), which start with x and y."""
-        moved = points[..., :2] - self.move.to(points.device).flip(1)[:, None, None]
-        return torch.cat([moved, points[..., 2:]], -1)
+    def _points(self, points: Tensor) -> Tensor:
+        """(B, …, 2 or more), which start with x and y."""
+        move = self.move.to(points.device).flip(1).view(-1, *[1] * (points.dim() - 2), 2)
+        return torch.cat([points[..., :2] - move, points[..., 2:]], -1)
 
     def maps(self, maps: Tensor) -> Tensor:
         """(B, …, h, w) that cover the canvas, at any resolution. The nearest cell fills a gap."""
@@ -128,7 +108,7 @@ class Placement:
         could_be_boxes = maps.dim() == 3 and maps.is_floating_point() and cells != self.canvas
         skew = abs(cells[0] * self.canvas[1] - cells[1] * self.canvas[0])
         if could_be_boxes or skew > sum(self.canvas):
-            raise _unknown(maps)
+            raise UnknownOutput(maps)
         scales = [cells[axis] / self.canvas[axis] for axis in range(2)]
         size = [max(round(self.size[axis] * scales[axis]), 1) for axis in range(2)]
         if cells == self.canvas or not maps.is_floating_point():
@@ -155,28 +135,3 @@ class Placement:
 
 def growth(stride: int) -> int:
     return -(-stride // _CANVAS_MULTIPLE) * _CANVAS_MULTIPLE
-
-
-def _names_boxes(key: Any) -> bool:
-    return str(key).endswith(("box", "boxes"))
-
-
-def _are_rows(outputs: list[Any]) -> bool:
-    """One table for each picture holds boxes, even where it has as many rows as the batch."""
-    return all(isinstance(each, list) or getattr(each, "ndim", 0) == 2 for each in outputs)
-
-
-def _with(mapping: Any, changes: dict[str, Any]) -> Any:
-    mapping = copy.copy(mapping)
-    for key, value in changes.items():
-        mapping[key] = value
-    return mapping
-
-
-def _unknown(output: Any) -> UsageError:
-    found = tuple(output.shape) if hasattr(output, "shape") else type(output).__name__
-    return UsageError(
-        f"GridLock cannot tell how to move {found} back onto the picture. Wrap the model in a "
-        "function that returns (B, classes) logits, maps that cover its input, or for each image "
-        "a dict whose boxes are left, top, right and bottom in pixels."
-    )

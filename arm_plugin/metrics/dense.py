@@ -13,6 +13,7 @@ class Detections(NamedTuple):
     boxes: Tensor  # (n, 4): left, top, right, bottom, in pixels
     scores: Tensor
     labels: Tensor
+    masks: Tensor | None = None  # (n, H, W)
 
 
 class BoxAgreement(NamedTuple):

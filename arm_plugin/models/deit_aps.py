@@ -82,7 +82,7 @@ def _replace_table(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -
 
 
 def _filter_checkpoint(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    state = dict(state.get("model", state))
+    state = dict(state)
     _replace_table(model, state, "")  # older timm releases would resize it to a table of None
     return checkpoint_filter_fn(state, model, adapt_layer_scale=True)
 

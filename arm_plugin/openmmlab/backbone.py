@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from arm_plugin.adapters.guards import fit_arm
-from arm_plugin.checkpoints import layouts
+from arm_plugin.checkpoints import fit, layouts
 from arm_plugin.errors import CheckpointError, some_of
 from arm_plugin.openmmlab.sources import fetch_weights
-from arm_plugin.training.console import say
+from arm_plugin.training.console import say, warn
 
 _PRETRAINED = ("Pretrained", "Pretrained_Part", PretrainedInit)
 _COUNTERS = ("num_batches_tracked", "relative_position_index")
@@ -101,9 +101,11 @@ class Backbone(BaseModule):
                 f"{refusal} It needs a {self.family}, and they have {some_of(given) or 'no keys'}."
             )
         own = self.state_dict()
+        backbone, notes = layouts.find_backbone(given)
+        warn(*notes)
         state = {
             key: self._resized(key, value, own[key]) if key in own else value
-            for key, value in layouts.to_openmmlab(layouts.backbone_of(given), layout).items()
+            for key, value in layouts.to_openmmlab(backbone, layout).items()
             if not key.endswith("relative_position_index")
             and (key in own or not re.match(self.may_be_unused, key))
         }
@@ -117,25 +119,18 @@ class Backbone(BaseModule):
         self, state: dict[str, Tensor], own: dict[str, Tensor], refusal: str
     ) -> set[str]:
         """Return the keys that stay untrained. A stem for other input channels is one of them."""
-        wanted = {key for key in own if ".arm." not in key and not key.endswith(_COUNTERS)}
-        missing = wanted - state.keys()
-        misshapen = {key for key in wanted - missing if state[key].shape != own[key].shape}
+        wanted = {k: v for k, v in own.items() if ".arm." not in k and not k.endswith(_COUNTERS)}
+        misshapen = fit.misshapen(wanted, state)
         stem = next(key for key, value in own.items() if value.dim() == 4)
         other_stem = stem in misshapen and state[stem][:, 0].shape == own[stem][:, 0].shape
-        faults = []
-        if wrong := misshapen - ({stem} if other_stem else set()):
-            key = min(wrong)
-            faults.append(
-                f"{len(wrong)} tensors have other shapes: {key} is {tuple(state[key].shape)}, "
-                f"not {tuple(own[key].shape)}"
-            )
-        if lacking := {key for key in missing if not re.match(self.may_be_missing, key)}:
-            faults.append(f"they lack {some_of(lacking)}")
-        if faults:
+        policy = fit.Policy(
+            self.may_be_missing, fit.ANY, re.escape(stem) if other_stem else fit.NONE
+        )
+        if faults := policy.faults(wanted, state):
             raise CheckpointError(f"{refusal} It is another model: {'; '.join(faults)}.")
         if other_stem:
             del state[stem]
-        return missing | misshapen
+        return wanted.keys() - state.keys()
 
     def _report(self, closed: int, untrained: set[str]) -> None:
         parts = [f"{type(self).__name__} loaded its weights."]

@@ -8,11 +8,13 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
-from arm_plugin.checkpoints import layouts
-from arm_plugin.checkpoints.files import bare_weights, read_weights
-from arm_plugin.errors import CheckpointError, some_of
+from arm_plugin.checkpoints import fit, layouts
+from arm_plugin.checkpoints.files import read_weights
+from arm_plugin.checkpoints.unwrapping import for_model, unwrap
+from arm_plugin.errors import CheckpointError
 from arm_plugin.openmmlab.backbone import Backbone
 from arm_plugin.openmmlab.sources import ANY_LAYOUT
+from arm_plugin.training.console import warn
 from arm_plugin.training.dense import check_batch
 
 _STOCK_FAMILIES = {"SwinTransformer": "Swin", "VisionTransformer": "ViT", "ResNet": "ResNet"}
@@ -31,28 +33,33 @@ class StartingWeightsHook(Hook):
     def before_run(self, runner: Runner) -> None:
         backbone = unwrap_model(runner.model).backbone
         whole = str(runner.cfg.get("load_from") or "")
-        if whole and "://" not in whole and layouts.under("backbone.", read_weights(whole)):
+        if (
+            whole
+            and "://" not in whole
+            and layouts.under("backbone.", read_weights(whole, "OpenMMLab"))
+        ):
             backbone._is_init = True  # no download of weights that this file replaces
         elif not backbone._is_init and type(backbone).__name__ in _STOCK_FAMILIES:
             _read_any_layout(backbone)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         model = unwrap_model(runner.model)
-        own = model.state_dict().keys()
-        weights = bare_weights(checkpoint)
-        if not runner.cfg.get("resume"):
-            checkpoint["state_dict"] = weights
-        given = set(weights)
-        if runner.cfg.get("resume") and (differing := own - given):
+        own, resumes = model.state_dict(), runner.cfg.get("resume")
+        given, containers = unwrap(checkpoint, "OpenMMLab")
+        if resumes and (faults := fit.RESUME.faults(own, given)):
             raise CheckpointError(
-                f"This checkpoint is of another model: it lacks {some_of(differing)}. "
+                f"This checkpoint is of another model: {'; '.join(faults)}. "
                 "To start from its weights, use load_from instead of resuming."
             )
-        fits = not own.isdisjoint(given)
-        if any(key.startswith("backbone.") for key in given):
-            keys = {key for key in own if key.startswith("backbone.")}
+        if not resumes:
+            given, prefixes = for_model(given, own)
+            checkpoint["state_dict"] = given
+            warn(*containers, *prefixes)
+        fits = not fit.PARTLY.faults(own, given)
+        if backbone := layouts.under("backbone.", given):
             # Our backbones convert what they are given, and check it themselves.
-            fits = isinstance(model.backbone, Backbone) or len(keys & given) > len(keys) / 2
+            is_ours = isinstance(model.backbone, Backbone)
+            fits = is_ours or not fit.MOSTLY.faults(model.backbone.state_dict(), backbone)
         if not fits:
             raise CheckpointError(
                 f"load_from needs a whole model like the config's, and this file seems to hold "
@@ -67,7 +74,7 @@ def _read_any_layout(backbone: Any) -> None:
     path = str(start.get("checkpoint", ""))
     if not Path(path).is_file() or start.get("prefix") or start.get("type") != "Pretrained":
         return
-    weights, name = read_weights(path), type(backbone).__name__
+    weights, name = read_weights(path, "OpenMMLab"), type(backbone).__name__
     layout, has_arm = layouts.detect(weights), any(".arm." in key for key in weights)
     if layout is None or layout.family != _STOCK_FAMILIES[name] or has_arm:
         raise CheckpointError(

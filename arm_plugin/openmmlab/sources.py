@@ -12,9 +12,10 @@ from mmengine.runner import CheckpointLoader, checkpoint
 from torch import Tensor
 
 from arm_plugin.checkpoints import layouts
-from arm_plugin.checkpoints.files import read_weights
+from arm_plugin.checkpoints.files import read_checkpoint
 from arm_plugin.checkpoints.hosts import for_openmmlab
 from arm_plugin.errors import CheckpointError
+from arm_plugin.training.console import warn
 
 ANY_LAYOUT = "any-layout://"
 _MODEL_ZOOS = {
@@ -29,14 +30,14 @@ def fetch_weights(source: str) -> dict[str, Tensor]:
     """`source` is a file, a URL, `timm://<model>`, or a name in one of mmengine's model zoos."""
     scheme, separator, name = source.partition("://")
     if not separator:
-        return read_weights(source)
+        return _read(source)
     if scheme in _MODEL_ZOOS:
         if name not in (zoo := _MODEL_ZOOS[scheme]()):
             raise CheckpointError(f"mmengine knows no weights named {source}.")
         return fetch_weights(zoo[name])
     if scheme not in ("timm", "http", "https"):
         with get_local_path(source) as path:
-            return read_weights(path)
+            return _read(path)
     try:
         path = _from_timm(name) if scheme == "timm" else _download(source)
     except Exception as error:  # each release of the hub's client has error types of its own
@@ -44,7 +45,13 @@ def fetch_weights(source: str) -> dict[str, Tensor]:
             f"Cannot download {source} ({str(error).strip().splitlines()[0]}). To start from a "
             "file, set model.backbone.init_cfg.checkpoint to its path."
         ) from error
-    return read_weights(path)
+    return _read(path)
+
+
+def _read(path: str | Path) -> dict[str, Tensor]:
+    weights, notes = read_checkpoint(path, "OpenMMLab")
+    warn(*notes)
+    return weights
 
 
 def _from_timm(name: str) -> str:
@@ -66,7 +73,8 @@ def _download(url: str) -> Path:
 @CheckpointLoader.register_scheme(prefixes=("timm://", ANY_LAYOUT))
 def load_converted(filename: str, map_location: Any = None) -> dict[str, Any]:
     """Lets the hosts' own backbones start from other hosts' weights, as the baselines do."""
-    weights = layouts.backbone_of(fetch_weights(filename.removeprefix(ANY_LAYOUT)))
+    weights, notes = layouts.find_backbone(fetch_weights(filename.removeprefix(ANY_LAYOUT)))
+    warn(*notes)
     layout = layouts.detect(weights)
     if layout is None:
         raise CheckpointError(f"{filename} holds {layouts.describe(weights)}.")

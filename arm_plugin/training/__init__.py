@@ -1,5 +1,23 @@
 """Classification on mmengine's `Runner`. Importing this registers what the configs name."""
 
-from arm_plugin.training import checkpoints, classifier, datasets, divergence, hooks, metric, optim
+from arm_plugin.training import (
+    checkpoints,
+    classifier,
+    datasets,
+    divergence,
+    finetuning,
+    hooks,
+    metric,
+    optim,
+)
 
-__all__ = ["checkpoints", "classifier", "datasets", "divergence", "hooks", "metric", "optim"]
+__all__ = [
+    "checkpoints",
+    "classifier",
+    "datasets",
+    "divergence",
+    "finetuning",
+    "hooks",
+    "metric",
+    "optim",
+]

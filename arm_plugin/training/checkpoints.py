@@ -14,7 +14,7 @@ from mmengine.runner import CheckpointLoader, Runner
 from timm.utils import unwrap_model
 
 from arm_plugin.checkpoints.files import read_weights, write_weights
-from arm_plugin.checkpoints.header import architecture
+from arm_plugin.checkpoints.header import architecture, input_settings
 from arm_plugin.files import write_whole
 from arm_plugin.training.workdir import WorkDir
 
@@ -105,7 +105,7 @@ class TimmCheckpointHook(SafeCheckpointHook):
             "epoch": checkpoint["meta"]["epoch"],
         }
         if runner.cfg.get("val_dataloader"):
-            about["transform"] = runner.cfg.val_dataloader.dataset.transform
+            about |= input_settings(runner.cfg.val_dataloader.dataset)
         weights = unwrap_model(runner.model).backbone.state_dict()
         write_weights(Path(self.out_dir) / f"{self._saving}.safetensors", weights, about)
 

@@ -2,20 +2,55 @@
 
 from typing import Any
 
-import timm
 import torch
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from timm.data import Mixup
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
-from torch import Tensor
+from torch import Tensor, nn
 
 from arm_plugin.data.views import unpack_views
-from arm_plugin.errors import CheckpointError, UsageError, check_integer
-from arm_plugin.inference.timm_models import create_model
+from arm_plugin.errors import CheckpointError, UsageError, check_integer, first_line
+from arm_plugin.inference import Predictor, outputs, probing
+from arm_plugin.inference.sources.timm_models import create_model
 from arm_plugin.metrics.classification import in_top_k, same_class
 from arm_plugin.ops.gather import roll
 from arm_plugin.training.shifts import ShiftTraining, disagreement
+
+
+class PredictorLogits(nn.Module):
+    """Any classifier that `load` opens, in a backbone's place, on pictures with `transform`."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        probing.probe(predictor)
+        if predictor.task != "classification" or predictor.preprocessing.reading.channels != 3:
+            raise UsageError(
+                f"{predictor.name} is no classifier of RGB pictures. Use audit for it."
+            )
+        self.predictor, self.num_classes = predictor, predictor.class_count
+        self.title = (predictor.origin or {}).get("arguments", {}).get("model_name", predictor.name)
+        self.transform = predictor.preprocessing.transform()
+        if predictor.preprocessing.bgr:  # the data set normalises before the channels turn
+            self.transform |= {key: self.transform[key][::-1] for key in ("mean", "std")}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = self.predictor.run(inputs.flip(1) if self.predictor.preprocessing.bgr else inputs)
+        return outputs.for_each_class(output, self.predictor.scores)
+
+
+def _create(backbone: dict[str, Any]) -> nn.Module:
+    try:
+        return create_model(backbone).to(memory_format=torch.channels_last)
+    except TypeError as error:
+        raise UsageError(f"model.backbone: {error}") from error
+    except OSError as error:
+        if not backbone.get("pretrained"):
+            raise
+        raise CheckpointError(
+            f"Cannot load the stock weights of {backbone['model_name']} ({first_line(error)}). To "
+            "start from a file, set model.backbone.pretrained_cfg_overlay.file to its path."
+        ) from error
 
 
 @MODELS.register_module()
@@ -32,9 +67,11 @@ class TimmClassifier(BaseModel):
         real_shifts: The arguments of `ShiftTraining`, if any.
     """
 
+    backbone: Any
+
     def __init__(
         self,
-        backbone: dict[str, Any],
+        backbone: dict[str, Any] | nn.Module,
         mixup: dict[str, Any] | None = None,
         label_smoothing: float = 0.0,
         train_shift: int = 0,
@@ -49,21 +86,7 @@ class TimmClassifier(BaseModel):
             self.real_shifts = ShiftTraining(**real_shifts) if real_shifts else None
         except TypeError as error:
             raise UsageError(f"model.real_shifts: {error}") from error
-        if not timm.is_model(backbone["model_name"]) and ":" not in backbone["model_name"]:
-            raise UsageError(f"timm has no model {backbone['model_name']!r}. Run: arm-plugin list")
-        try:
-            self.backbone = create_model(backbone)
-        except TypeError as error:
-            raise UsageError(f"model.backbone: {error}") from error
-        except OSError as error:
-            if not backbone.get("pretrained"):
-                raise
-            cause = str(error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"Cannot load the stock weights of {backbone['model_name']} ({cause}). To start "
-                "from a file, set model.backbone.pretrained_cfg_overlay.file to its path."
-            ) from error
-        self.backbone.to(memory_format=torch.channels_last)
+        self.backbone = backbone if isinstance(backbone, nn.Module) else _create(backbone)
         if grad_checkpointing:
             self.backbone.set_grad_checkpointing()
         self.mixup = mixup and Mixup(
@@ -110,8 +133,10 @@ class TimmClassifier(BaseModel):
         columns = {"readable": labels >= 0}
         for k in (1, 5):
             columns[f"accuracy/top{k}"] = in_top_k(logits, labels, k)
+        unshifted = {"crop": self._logits(views.pop("enlarged"))} if "enlarged" in views else {}
         for name, view in views.items():
-            columns[f"consistency/{name}"] = same_class(logits, self._logits(view))
+            before = unshifted.get(name, logits)
+            columns[f"consistency/{name}"] = same_class(before, self._logits(view))
         rows = torch.stack(list(columns.values()), 1).tolist()
         return [dict(zip(columns, row, strict=True)) for row in rows]
 

@@ -92,11 +92,17 @@ def _key(folder: Path) -> str:
 
 def _digest(runner: Runner, *settings: Any) -> str:
     """Of all that the figures depend on, so that none is taken for another model's."""
-    described = [architecture(runner.cfg.model.backbone), *settings]
+    described = [architecture(runner.cfg.model.backbone), _layers(runner), *settings]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=repr).encode())
     for value in unwrap_model(runner.model).state_dict().values():
         digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _layers(runner: Runner) -> list[str]:
+    """A conversion changes no weight, and an ONNX file shows none."""
+    modules = unwrap_model(runner.model).backbone.predictor.network.modules()
+    return [f"{type(module).__name__}({module.extra_repr()})" for module in modules]
 
 
 def _read(file: Path) -> dict[str, dict[str, Any]]:

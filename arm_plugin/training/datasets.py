@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from torchvision.transforms.functional import normalize
 from arm_plugin.data.cifar import read_cifar10
 from arm_plugin.data.digits import read_digits
 from arm_plugin.data.images import UnreadableImage
-from arm_plugin.data.labelled import LabelledImages, read_class_folders
+from arm_plugin.data.labelled import LabelledImages
+from arm_plugin.data.splits import read_split
 from arm_plugin.data.views import ShiftedViews
 from arm_plugin.errors import UsageError, check_choice, some_of
 
@@ -75,7 +77,11 @@ class ClassificationDataset(Dataset[dict[str, Any]]):
 
 @DATASETS.register_module()
 class ClassFolders(ClassificationDataset):
-    """``data_root/split/<class>/<image>``, or a flat split with a list of labels."""
+    """``data_root/split/<class>/<image>``, or a flat split with a list of labels.
+
+    With `val_share`, a root that has no validation split gives up that share of each class.
+    `value_range` holds the values that are black and white, for files of more than 8 bits.
+    """
 
     def __init__(
         self,
@@ -83,11 +89,14 @@ class ClassFolders(ClassificationDataset):
         split: str,
         train_split: str = "train",
         classes: Sequence[str] | None = None,
+        val_share: float | None = None,
+        value_range: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         root = Path(data_root).expanduser()
-        images = read_class_folders(root, split, train_split, classes)
-        for note in images.notes:
+        images = read_split(root, split, train_split, classes, val_share)
+        images = replace(images, value_range=value_range)
+        for note in (*images.notes, *images.remarks()):
             print_log(note, "current", logging.WARNING)
         if absent := set(images.classes) - {images.classes[label] for label in set(images.labels)}:
             message = f"{root / split} has no images of {some_of(absent)}. No label is renumbered."

@@ -17,10 +17,10 @@ _LABEL_MAPS = 32  # how many are looked at
 
 
 def add_tta(config: Config) -> None:
+    """Give the test set the views that `tta_model` averages over."""
     if "tta_model" not in config or "tta_pipeline" not in config:
         raise UsageError("--tta needs tta_model and tta_pipeline, which ade20k/ configs have.")
     config.test_dataloader.dataset.pipeline = config.tta_pipeline
-    config.model = dict(config.tta_model, module=config.model)
 
 
 def draw_predictions(config: Config, folder: str) -> None:
@@ -47,19 +47,46 @@ def check_batch(runner: Runner) -> None:
         raise UsageError("UperNet's BatchNorm needs train_dataloader.batch_size of 2 or more.")
 
 
-def check_label_maps(dataset: Any) -> None:
-    """On a GPU, a label past the last class ends in an assertion that names nothing."""
+def check_label_maps(dataset: Any) -> list[str]:
+    """On a GPU, a label past the last class ends in an assertion that names nothing.
+
+    Maps without a second label train at a loss of 0, and end as if all were well. Returns warnings.
+    """
     if not hasattr(dataset, "reduce_zero_label") or not dataset.metainfo.get("classes"):
-        return
-    count = len(dataset.metainfo["classes"])
-    for index in range(0, len(dataset), max(len(dataset) // _LABEL_MAPS, 1)):
+        return []
+    count, step = len(dataset.metainfo["classes"]), max(len(dataset) // _LABEL_MAPS, 1)
+    ignored = {dataset.ignore_index, *[0] * dataset.reduce_zero_label}
+    seen: set[int] = set()
+    # Spread over the set, and on through the rest only while all labels are alike.
+    for place, index in enumerate(sorted(range(len(dataset)), key=lambda index: index % step)):
+        if place > _LABEL_MAPS and len(seen - ignored) > 1:
+            break
         path = dataset.get_data_info(index).get("seg_map_path")
         if not path or dataset.label_map or not _decodes(path):
             continue
         with Image.open(path) as image:
-            values = set(np.unique(np.asarray(image)).tolist()) - {dataset.ignore_index}
-        if (largest := max(values, default=0)) - dataset.reduce_zero_label >= max(count, 2):
+            if len(image.getbands()) > 1:
+                raise UsageError(
+                    f"{path} is a picture in {image.mode}. A label map has one band, of class "
+                    "numbers: save it as greyscale or with a palette."
+                )
+            values = set(map(int, np.unique(np.asarray(image))))
+        seen |= values
+        largest = max(values - {dataset.ignore_index}, default=0)
+        if largest - dataset.reduce_zero_label >= max(count, 2):
             raise UsageError(f"{path} holds the label {largest}, and there are {count} classes.")
+    if not seen or len(seen - ignored) > 1:
+        return []
+    first = int(dataset.reduce_zero_label)
+    held, lost = (" and ".join(map(str, sorted(each))) for each in (seen, ignored))
+    message = (
+        f"The label maps of {dataset.data_prefix.get('seg_map_path')} hold only {held}. Pixels of "
+        f"{lost} are ignored, which leaves {'one class' if seen - ignored else 'no label'}. Number "
+        f"the classes from {first} to {first + count - 1}."
+    )
+    if seen <= {0, dataset.ignore_index}:
+        raise UsageError(message)
+    return [message]
 
 
 def check_validation_files(runner: Runner) -> None:

@@ -1,7 +1,6 @@
 """Holds a detector's or segmenter's classes against those of its data and its checkpoint."""
 
 import itertools
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,10 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS
 
 from arm_plugin.errors import UsageError, some_of
-from arm_plugin.files import is_same_file, write_whole
+from arm_plugin.training.annotations import Annotations
 from arm_plugin.training.config import sections
+
+DATA_KEYS = {"train_dataloader", "val_dataloader", "val_evaluator"}
 
 
 def _datasets(config: Config, split: str) -> list[Any]:
@@ -31,28 +32,23 @@ def configured_classes(config: Config, split: str) -> list[str] | None:
     return next((_classes_of(config, each) for each in _datasets(config, split)), None) or None
 
 
-def _annotation_file(dataset: Any) -> Path | None:
-    """Of a data set in COCO's format, if that is on this machine."""
-    root = dataset.get("data_root") or ""
-    if dataset["type"] != "CocoDataset" or dataset.get("backend_args") or "://" in root:
-        return None
-    return Path(root, dataset.ann_file)
+def _is_local_coco(dataset: Any) -> bool:
+    is_remote = dataset.get("backend_args") or "://" in (dataset.get("data_root") or "")
+    return dataset["type"] == "CocoDataset" and not is_remote
 
 
-def check_classes(config: Config, split: str) -> list[str]:
-    """mmdet drops the categories that a config does not name, and renumbers the rest in silence."""
+def prepare_for_training(config: Config, scratch: Path) -> list[str]:
+    """Check the classes, and point the data sets at tidy copies of their annotations."""
     notes = []
-    for dataset in _datasets(config, split):
-        classes = _classes_of(config, dataset)
-        if path := _annotation_file(dataset):
-            notes += _check_categories(path, classes)
-        if dataset["type"] == "CocoDataset":
-            _check_heads(config.model.get("roi_head"), len(classes))
-        elif (dataset.get("metainfo") or {}).get("classes"):
-            heads = [config.model.get(name) for name in ("decode_head", "auxiliary_head")]
-            _check_heads(heads, len(classes))
-    trained, own = configured_classes(config, "train"), configured_classes(config, split)
-    if split == "val" and trained and own and trained != own and set(trained) == set(own):
+    for split in ("train", "val"):
+        for dataset in _datasets(config, split):
+            classes = _classes_of(config, dataset)
+            _check_model(config, dataset, classes)
+            if _is_local_coco(dataset):
+                annotations = Annotations.of(config, dataset, split)
+                notes += _check_categories(annotations, classes) + annotations.use(scratch)
+    trained, own = configured_classes(config, "train"), configured_classes(config, "val")
+    if trained and own and trained != own and set(trained) == set(own):
         raise UsageError("train_dataloader and val_dataloader order the classes otherwise.")
     return notes
 
@@ -60,27 +56,28 @@ def check_classes(config: Config, split: str) -> list[str]:
 def follow_classes(config: Config, classes: list[str] | None, scratch: Path) -> list[str]:
     """Make the test set's labels count the checkpoint's `classes`, whatever its files' order."""
     notes = []
-    for dataset in _datasets(config, "test") if classes else ():
-        assert classes is not None
-        if path := _annotation_file(dataset):
-            names = _category_names(path)
-            if [name for name in names if name in classes] != classes:
-                notes += _use_reordered_copy(config, dataset, path, classes, scratch)
-        elif (configured := _classes_of(config, dataset)) and configured != classes:
+    for dataset in _datasets(config, "test"):
+        configured = _classes_of(config, dataset)
+        wanted = classes or configured
+        if _is_local_coco(dataset):
+            annotations = Annotations.of(config, dataset, "test")
+            if [name for name in annotations.names if name in wanted] != wanted:
+                notes += _reorder(annotations, wanted)
+            notes += _check_categories(annotations, wanted) + annotations.use(scratch)
+        elif configured and configured != wanted:
             raise UsageError(
-                f"The checkpoint's classes are {', '.join(classes[:10])}. The config has others, "
+                f"The checkpoint's classes are {', '.join(wanted[:10])}. The config has others, "
                 "or another order, and this data set's labels cannot be matched by name."
             )
-        if _classes_of(config, dataset) != classes:
-            dataset["metainfo"] = dict(dataset.get("metainfo") or {}, classes=classes)
-    return notes + check_classes(config, "test")
+        if configured != wanted:
+            dataset["metainfo"] = dict(dataset.get("metainfo") or {}, classes=wanted)
+        _check_model(config, dataset, wanted)
+    return notes
 
 
-def _use_reordered_copy(
-    config: Config, dataset: Any, path: Path, classes: list[str], scratch: Path
-) -> list[str]:
+def _reorder(annotations: Annotations, classes: list[str]) -> list[str]:
     """mmdet's data set and metric both count the categories in the file's order."""
-    content = json.loads(path.read_bytes())
+    content, path = annotations.content, annotations.path
     known = {category["name"]: category for category in content["categories"]}
     absent, strange = set(classes) - known.keys(), known.keys() - set(classes)
     if absent and strange:
@@ -91,39 +88,23 @@ def _use_reordered_copy(
     free_ids = itertools.count(max((each["id"] for each in known.values()), default=0) + 1)
     content["categories"] = [known.get(n) or dict(id=next(free_ids), name=n) for n in classes]
     content["categories"] += [known[name] for name in strange]
-    metrics = [part for part in sections(config.test_evaluator) if part.get("type") == "CocoMetric"]
-    if not any(metric.get("outfile_prefix") for metric in metrics):  # where ids would be seen
+    if not any(metric.get("outfile_prefix") for metric in annotations.metrics):  # which shows ids
         # pycocotools sorts by id, and mmdet's table by class reads its result in the file's order.
         ids = {category["id"]: index for index, category in enumerate(content["categories"], 1)}
         for category in content["categories"]:
             category["id"] = ids[category["id"]]
-        for annotation in content.get("annotations", []):
-            annotation["category_id"] = ids.get(annotation["category_id"], 0)
-    copy = scratch / str(len(list(scratch.iterdir()))) / path.name
-    write_whole(copy, json.dumps(content).encode())
-    dataset.ann_file = str(copy)
-    for metric in metrics:
+        for annotation in content["annotations"]:
+            annotation["category_id"] = ids[annotation["category_id"]]
+    for metric in annotations.metrics:
         metric.pop("sort_categories", None)
-        if metric.get("ann_file") and is_same_file(metric.ann_file, path):
-            metric.ann_file = str(copy)
-        elif metric.get("ann_file"):
+        if metric.get("ann_file") and not annotations.is_read_by(metric):
             raise UsageError(f"The test set reads {path}, and its evaluator {metric.ann_file}.")
     return [f"{path} has no category for {some_of(absent)}. No label is renumbered."] * bool(absent)
 
 
-def _category_names(path: Path) -> list[str]:
-    if not path.is_file():
-        raise UsageError(f"There are no annotations at {path}. Set --data-root.")
-    try:
-        # The hook drops each annotation as it is read: COCO's would take gigabytes.
-        content = json.loads(path.read_text(), object_hook=lambda o: None if "bbox" in o else o)
-        return [category["name"] for category in content["categories"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is not a COCO annotation file ({error!r}).") from error
-
-
-def _check_categories(path: Path, classes: list[str]) -> list[str]:
-    names = _category_names(path)
+def _check_categories(annotations: Annotations, classes: list[str]) -> list[str]:
+    """mmdet drops the categories that a config does not name, and renumbers the rest in silence."""
+    names, path = annotations.names, annotations.path
     if [name for name in names if name in classes] != classes:
         absent = set(classes) - set(names)
         fault = f"lacks the classes {some_of(absent)}" if absent else "orders the classes otherwise"
@@ -133,6 +114,14 @@ def _check_categories(path: Path, classes: list[str]) -> list[str]:
         )
     unused = set(names) - set(classes)
     return [f"The model leaves out the classes {some_of(unused)} of {path}."] * bool(unused)
+
+
+def _check_model(config: Config, dataset: Any, classes: list[str]) -> None:
+    if dataset["type"] == "CocoDataset":
+        _check_heads(config.model.get("roi_head"), len(classes))
+    elif (dataset.get("metainfo") or {}).get("classes"):
+        heads = [config.model.get(name) for name in ("decode_head", "auxiliary_head")]
+        _check_heads(heads, len(classes))
 
 
 def _check_heads(heads: Any, count: int) -> None:

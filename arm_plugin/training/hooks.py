@@ -10,9 +10,10 @@ from mmengine.registry import FUNCTIONS, HOOKS
 from mmengine.runner import Runner
 from timm.utils import distribute_bn, unwrap_model
 
-from arm_plugin.checkpoints import layouts
-from arm_plugin.checkpoints.files import bare_weights
+from arm_plugin.checkpoints import fit, layouts
+from arm_plugin.checkpoints.unwrapping import for_model, unwrap
 from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.training.console import warn
 
 
 @HOOKS.register_module()
@@ -20,22 +21,20 @@ class ClassificationHook(Hook):
     """Checks the data against the model, seeds each epoch, and keeps the ranks' norms equal."""
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if not runner.cfg.get("resume"):
-            checkpoint["state_dict"] = bare_weights(checkpoint)
-        given = {k.removeprefix("backbone."): v for k, v in bare_weights(checkpoint).items()}
         own = unwrap_model(runner.model).backbone.state_dict()
-        shared = given.keys() & own.keys()
-        misshapen = {key for key in shared if given[key].shape != own[key].shape}
-        if len(misshapen) > max(len(shared) / 2, 4):  # more than new heads
-            raise CheckpointError(
-                f"{runner._load_from} is of another model: {len(misshapen)} of its tensors have "
-                f"other shapes, such as {min(misshapen)}."
-            )
-        if not shared:  # mmengine would log that, and train from scratch
+        if runner.cfg.get("resume"):
+            checkpoint = {"state_dict": checkpoint.get("state_dict", checkpoint)}
+        weights, containers = unwrap(checkpoint)
+        given, prefixes = for_model(layouts.under("backbone.", weights) or weights, own)
+        warn(*containers, *prefixes)
+        checkpoint["state_dict"] = given
+        if fit.PARTLY.faults(own, given):  # mmengine would log that, and train from scratch
             raise CheckpointError(
                 f"{runner.cfg.get('load_from') or 'The checkpoint'} fits no weight of the model. "
                 f"It seems to hold {layouts.describe(given)}. See: arm-plugin convert --help"
             )
+        if faults := fit.FINE_TUNE.faults(own, given):
+            raise CheckpointError(f"{runner._load_from} is of another model: {'; '.join(faults)}.")
 
     def before_train(self, runner: Runner) -> None:
         loader = runner.train_dataloader

@@ -1,9 +1,11 @@
 """Starts a training or test run as OpenMMLab's tools do, on GPUs or on CPUs."""
 
+import copy
 import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
@@ -11,19 +13,21 @@ from mmengine.model import BaseModule
 from mmengine.runner import Runner
 from timm.utils import unwrap_model
 
-from arm_plugin.checkpoints.fit import load_exactly
 from arm_plugin.errors import UsageError
+from arm_plugin.inference import Predictor
 from arm_plugin.training import (
+    backend,
     corruptions,
     dense,
     dense_classes,
+    finetuning,
     precision,
     preflight,
     ranks,
     resuming,
     schedule,
-    tested,
 )
+from arm_plugin.training.classifier import PredictorLogits, TimmClassifier
 from arm_plugin.training.config import config_files, import_modules, sections
 from arm_plugin.training.console import say, warn
 from arm_plugin.training.rehearsal import rehearse
@@ -40,10 +44,12 @@ def train(
     auto_scale_lr: bool = False,
     check: bool = False,
     verbose: bool = True,
+    chosen: Collection[str] = (),
 ) -> Path:
     """Train, and return the folder of the results.
 
     `resume` is a checkpoint or "auto". `check` only rehearses the run, and leaves the folder alone.
+    `fit_to_data` leaves the config's dotted keys in `chosen` as they are.
     """
     place = _place(config, work_dir)
     folder, dtype = WorkDir.of(config), precision.choose(config, amp)
@@ -63,13 +69,20 @@ def train(
             config.default_hooks.checkpoint = None
         else:
             notes += ranks.on_first_rank(lambda: stack.enter_context(folder.locked()))
+        if config.get("fit_to_data") and resuming.began_unfitted(config, resume, folder):
+            config.pop("fit_to_data")
+        fitted = finetuning.fit(config, chosen) if config.get("fit_to_data") else []
         start = resuming.prepare(config, resume, folder)
-        notes += start.notes + dense_classes.check_classes(config, "train")
-        notes += dense_classes.check_classes(config, "val")
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # The runner reads tidy copies of the annotations. What it stores names the user's files.
+        working = copy.deepcopy(config)
+        notes += start.notes + dense_classes.prepare_for_training(working, scratch)
         if resume and not start.checkpoint:
             notes.append(f"{place} holds no checkpoint to resume from, so the run starts afresh.")
-        runner = stack.enter_context(opened(config, verbose, notes))
-        say(describe(runner, dtype))
+        runner = stack.enter_context(opened(working, verbose, notes))
+        for key in config.keys() & dense_classes.DATA_KEYS:
+            runner.cfg[key] = copy.deepcopy(config[key])
+        say(describe(runner, dtype), *fitted)
         dense.check_batch(runner)
         _check_size(runner)
         if start.checkpoint:
@@ -150,7 +163,7 @@ def test(
     chosen: Collection[str] = (),
     verbose: bool = True,
 ) -> dict[str, float]:
-    """Evaluate a checkpoint or a timm name's weights, on the test set or on `imagenet_c`.
+    """Evaluate a checkpoint, or a model that `load` opens, on the test set or on `imagenet_c`.
 
     The backbone is built as the checkpoint was trained, but for the config's keys in `chosen`.
     """
@@ -161,25 +174,38 @@ def test(
     folders = corruptions.find_folders(config, imagenet_c) if imagenet_c else None
     import_modules(config)
     with ranks.started(config, launcher) as notes, ExitStack() as stack:
-        subject = tested.prepare(config, checkpoint, chosen)
-        notes += subject.notes
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        notes += dense_classes.follow_classes(config, subject.classes, scratch)
         if tta:
             dense.add_tta(config)
         if show_dir is not None:
             dense.draw_predictions(config, show_dir)
-        runner = stack.enter_context(opened(config, verbose, notes))
-        load_exactly(unwrap_model(runner.model), subject.weights, checkpoint, subject.cure)
+        predictor = backend.from_config(config, checkpoint, chosen)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = _for_runner(config, predictor)
+        model = dict(config.tta_model, module=model) if tta else model
+        classes = list(predictor.given_classes or ()) or None
+        notes += predictor.notes + dense_classes.follow_classes(config, classes, scratch)
+        runner = stack.enter_context(opened(config, verbose, notes, model))
         say(describe(runner, dtype), f"Weights: {checkpoint}", f"Log: {runner.logger.log_file}")
         stack.enter_context(precision.for_testing(dtype))
         if folders:
-            return corruptions.measure(runner, folders, subject.classes, dtype)
+            return corruptions.measure(runner, folders, classes, dtype)
         # Not in the config, which mmengine takes seconds to format with a thousand names in it.
         for dataset in sections(runner._test_dataloader):
-            if dataset.get("type") in tested.FOLDER_SETS and subject.classes:
-                dataset["classes"] = subject.classes
+            if dataset.get("type") in backend.FOLDER_SETS and classes:
+                dataset["classes"] = classes
         return runner.test()
+
+
+def _for_runner(config: Config, predictor: Predictor) -> Any:
+    """The model that the runner tests. A classifier's test set gets its preprocessing."""
+    if config.model.get("type") != "TimmClassifier":
+        return predictor.model
+    backbone = PredictorLogits(predictor)
+    for dataset in (part for part in sections(config.test_dataloader) if "transform" in part):
+        dataset.transform = backbone.transform
+        if predictor.preprocessing.value_range:
+            dataset.value_range = predictor.preprocessing.value_range
+    return TimmClassifier(backbone, data_preprocessor=config.model.get("data_preprocessor"))
 
 
 def _place(config: Config, work_dir: str | None) -> Path:

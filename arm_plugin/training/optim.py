@@ -18,12 +18,25 @@ class TimmOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
         settings = dict(self.optimizer_cfg)
-        backbone = getattr(model, "module", model).backbone
+        backbone: Any = getattr(model, "module", model).backbone
         optimizer = create_optimizer_v2(backbone, settings.pop("type").lower(), **settings)
         for group in optimizer.param_groups:
             group["lr"] *= group.pop("lr_scale", 1)  # timm leaves `layer_decay` to its schedulers
         wrapper = {"type": "OptimWrapper", **self.optim_wrapper_cfg}
+        if multiplier := wrapper.pop("head_lr_mult", None):
+            _speed_up(optimizer, backbone.get_classifier(), multiplier)
         return OPTIM_WRAPPERS.build(wrapper, default_args={"optimizer": optimizer})
+
+
+def _speed_up(optimizer: Any, heads: Any, multiplier: float) -> None:
+    own = {
+        id(each)
+        for each in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters()
+    }
+    for group in list(optimizer.param_groups):
+        if head := [each for each in group["params"] if id(each) in own]:
+            group["params"] = [each for each in group["params"] if id(each) not in own]
+            optimizer.add_param_group(group | dict(params=head, lr=group["lr"] * multiplier))
 
 
 @OPTIM_WRAPPERS.register_module(["BFloat16OptimWrapper", "CpuAmpOptimWrapper"])

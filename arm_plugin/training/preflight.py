@@ -186,7 +186,7 @@ def _check_loaders(runner: Runner) -> list[str]:
         if len(loader.dataset) == 0:
             raise UsageError(f"{split}_dataloader finds no images. Check --data-root.")
         with _muted(runner):
-            dense.check_label_maps(loader.dataset)
+            notes += dense.check_label_maps(loader.dataset)
             notes += _check_shared_memory(split, loader)
     workers = runner.train_dataloader.num_workers
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -29,14 +29,29 @@ class Start(NamedTuple):
     notes: list[str]
 
 
+def find(config: Config, resume: str | None, folder: WorkDir) -> tuple[str | None, bool]:
+    """The checkpoint to resume from, and whether it is the last in `folder`.
+
+    `resume` is a checkpoint, "auto" for that last one, or None for the config's say.
+    """
+    if resume not in (None, "auto"):
+        return resume, False
+    named = config.get("load_from") if config.get("resume") else None
+    looks = resume == "auto" or (config.get("resume") and not named)
+    last = folder.last_checkpoint() if looks else None
+    return last or named, last is not None
+
+
+def began_unfitted(config: Config, resume: str | None, folder: WorkDir) -> bool:
+    """A run that began without `fit_to_data` goes on without it."""
+    checkpoint, is_last = find(config, resume, folder)
+    if checkpoint is None or "://" in checkpoint:
+        return False
+    return not _read(checkpoint, is_last).config.get("fit_to_data")
+
+
 def prepare(config: Config, resume: str | None, folder: WorkDir) -> Start:
-    """`resume` is a checkpoint, "auto" for the last in `folder`, or None for the config's say."""
-    checkpoint, is_last = resume, False
-    if resume in (None, "auto"):
-        named = config.get("load_from") if config.get("resume") else None
-        looks = resume == "auto" or (config.get("resume") and not named)
-        last = folder.last_checkpoint() if looks else None
-        checkpoint, is_last = last or named, last is not None
+    checkpoint, is_last = find(config, resume, folder)
     config.resume = checkpoint is not None
     if checkpoint is None:
         _check_starting_files(config)

@@ -15,10 +15,21 @@ from timm.utils import unwrap_model
 
 from arm_plugin.files import is_same_file, write_whole
 from arm_plugin.training import console, schedule
+from arm_plugin.training.classifier import PredictorLogits
 from arm_plugin.training.config import config_files
 
 
 class CarefulRunner(Runner):
+    given_model: Any = None
+
+    def build_model(self, model: Any) -> Any:
+        return super().build_model(model if self.given_model is None else self.given_model)
+
+    def wrap_model(self, settings: Any, model: Any) -> Any:
+        if not any(each.requires_grad for each in model.parameters()):  # DDP refuses such a model
+            return model.to(get_device())
+        return super().wrap_model(settings, model)
+
     def dump_config(self) -> None:
         """Not on construction, when the file may still be an earlier run's."""
 
@@ -37,12 +48,14 @@ class QuietRunner(CarefulRunner):
 
 
 @contextmanager
-def opened(config: Config, verbose: bool, notes: list[str]) -> Iterator[Runner]:
-    """`notes` are the warnings from before there was a log."""
+def opened(config: Config, verbose: bool, notes: list[str], model: Any = None) -> Iterator[Runner]:
+    """`notes` are the warnings from before there was a log. `model` replaces the config's."""
     if not verbose:
         console.make_quiet(MMLogger.get_current_instance())  # which logs until the runner's does
     with console.everything_logged():
-        runner = (CarefulRunner if verbose else QuietRunner).from_cfg(config)
+        kind = CarefulRunner if verbose else QuietRunner
+        # `from_cfg` takes nothing but the config.
+        runner = type(kind.__name__, (kind,), dict(given_model=model)).from_cfg(config)  # type: ignore[attr-defined]
         if not verbose:
             runner.register_hook(console.ProgressHook())
         console.warn(*notes)
@@ -60,6 +73,8 @@ def write_config(runner: Runner) -> None:
 def describe(runner: Runner, precision: str | None) -> str:
     model, backbone = unwrap_model(runner.model), runner.cfg.model.get("backbone") or {}
     name = backbone.get("model_name") or type(model).__name__
+    if isinstance(getattr(model, "backbone", None), PredictorLogits):
+        name = model.backbone.title
     if "type" in backbone:
         name += f" on {backbone['type']}"
     millions = sum(each.numel() for each in model.parameters()) / 1e6

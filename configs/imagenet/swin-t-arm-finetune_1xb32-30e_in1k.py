@@ -7,7 +7,9 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=0.1, by_epoch=False, end=20),
     dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False),
 ]
-train_dataloader = dict(batch_size=32, num_workers=2)
-val_dataloader = test_dataloader = dict(batch_size=32, num_workers=2)
+train_dataloader = dict(batch_size=32, num_workers=2, dataset=dict(val_share=0.2))
+val_dataloader = test_dataloader = dict(batch_size=32, num_workers=2, dataset=dict(val_share=0.2))
 train_cfg = dict(max_epochs=30)
+# Counts the classes, and lowers the batch, the rate, the warm-up and the epochs to suit the data.
+fit_to_data = dict(head_lr_mult=10, most_steps=3000, least_epochs=10, least_batch_for_norms=32)
 auto_scale_lr = dict(base_batch_size=32)

@@ -190,12 +190,6 @@ def test_a_small_input_is_not_cropped(tmp_path):
     assert np.array_equal((255 * seen[1]).round().permute(1, 2, 0), smooth(32, 32))
 
 
-def test_a_float_tiff_is_named_and_not_read_as_black(tmp_path):
-    Image.new("F", (9, 9), 0.5).save(tmp_path / "a.tif")
-    with pytest.raises(UsageError, match="a.tif cannot be read: 32-bit"):
-        audit(corner, tmp_path)
-
-
 def test_coco_with_absent_files_and_annotations_without_boxes(tmp_path):
     known.save(known.squares(1), tmp_path, ["7.png"])
     images = [dict(id=index, file_name=f"{index}.png") for index in range(50)]

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.transforms import Normalize
 
 from arm_plugin import audit
-from arm_plugin.auditing.measures import Plan
+from arm_plugin.auditing.plan import Plan
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.errors import UsageError
 from tests.auditing import known

@@ -42,11 +42,6 @@ def test_its_settings_repeat_a_report():
     assert {**again, "seconds": None} == {**first, "seconds": None}
 
 
-def test_an_exported_file_is_sent_back_to_its_model(capsys):
-    assert main(["audit", "model.onnx"]) == 1
-    assert "Name the model that it came from" in capsys.readouterr().err
-
-
 def test_fail_below(capsys, monkeypatch):
     words = ["audit", "resnet20_cifar_aps", "--no-ood", "--fail-below"]
     assert main([*words, "circular=1"]) == 0
@@ -90,6 +85,7 @@ def test_a_pretrained_name_on_real_class_folders(real_data):
         ("resnet81", "Did you mean resnet18?"),
         ("resnet18.nonsense", "Invalid pretrained tag"),
         ("gone.pth", "no checkpoint file"),
+        ("gone.onnx", "no model file"),
         ("bare.safetensors", "audit CONFIG bare.safetensors"),
         ("resnet20_cifar --images empty", "holds no image"),
         ("resnet20_cifar --json empty", "Cannot write to"),

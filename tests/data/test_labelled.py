@@ -11,7 +11,7 @@ from timm.data import create_transform
 from arm_plugin.data.cifar import read_cifar10
 from arm_plugin.data.images import open_image
 from arm_plugin.data.labelled import read_class_folders
-from arm_plugin.data.views import ShiftedViews, draw_shift
+from arm_plugin.data.views import Framing, Scene, Shift, ShiftedViews, draw_shift
 from arm_plugin.errors import UsageError
 
 
@@ -154,3 +154,17 @@ def test_views_are_timms_view_moved(size, crop_pct):
     inner = (..., slice(3, -3), slice(3, -3))
     assert any(torch.equal(views["crop"][inner], centre.roll(s, (1, 2))[inner]) for s in shifts)
     assert bool((views["crop"] == 0).any()) == (crop_pct == 1)
+
+
+def test_validation_and_the_audit_share_one_crop():
+    """With no room around the view, both enlarge the picture, and accuracy keeps timm's view."""
+    transform = dict(input_size=96, crop_pct=1.0, mean=(0, 0, 0), std=(1, 1, 1))
+    image = Image.fromarray(np.random.default_rng(0).integers(99, 256, (96, 96, 3), np.uint8))
+    views, scene = (
+        ShiftedViews(transform, 3, 1)(image, 5),
+        Scene(image, Framing.of_timm(transform), 1),
+    )
+    assert views["inputs"].equal(create_transform(**transform)(image))
+    assert views["enlarged"].equal(scene.view(Shift())) and views["crop"].min() > 0
+    shifts = [Shift("crop", row, column) for row in (-1, 0, 1) for column in (-1, 0, 1)]
+    assert sum(views["crop"].equal(scene.view(shift)) for shift in shifts) == 1

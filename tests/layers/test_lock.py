@@ -185,6 +185,10 @@ def test_a_timm_model_gives_its_stride_and_stays_as_it_is(name, stride):
         lambda x: [torch.zeros(7, 6) for _ in x],
         lambda x: [torch.zeros(len(x), 6) for _ in x],
         lambda x: [object() for _ in x],
+        lambda x: tuple(torch.zeros(len(x), 6) for _ in x),
+        lambda x: [dict(xyxyn=torch.full((1, 4), 2.0)) for _ in x],
+        lambda x: [dict(boxes=9 * torch.ones(1, 4), hull=9 * torch.ones(1, 5, 2)) for _ in x],
+        lambda x: [dict(landmarks=9 * torch.ones(1, 10)) for _ in x],
         lambda x: [[[10, 20, 30, 40]] for _ in x],
         lambda x: [dict(boxes=torch.tensor([[0.1, 0.2, 0.3, 0.4]])) for _ in x],
         lambda x: [dict(boxes=torch.zeros(1, 4), masks=torch.zeros(1, 1, 28, 28)) for _ in x],
@@ -193,6 +197,29 @@ def test_a_timm_model_gives_its_stride_and_stays_as_it_is(name, stride):
 def test_boxes_that_it_cannot_recognise_are_refused_rather_than_left_in_place(model):
     with pytest.raises(UsageError, match="cannot tell how to move"):
         GridLock(model)(crops(CORNERS))
+
+
+def corners(x):
+    return torchvision.ops.masks_to_boxes(x[:, 0] > 0.7)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: [dict(xyxy=box[None], box_scores=torch.ones(1)) for box in corners(x)],
+        lambda x: dict(boxes_xyxy=corners(x)[:, None], logits=torch.ones(len(x), 1, 4)),
+        lambda x: dict(landmarks=corners(x).view(-1, 2, 2)),
+        lambda x: [dict(bbox=box[None], faceLandmarks=box.view(1, 2, 2)) for box in corners(x)],
+        lambda x: dict(bbox_xywh=torchvision.ops.box_convert(corners(x), "xyxy", "xywh")),
+        lambda x: (corners(x), torch.ones(len(x)), torch.ones(len(x), dtype=torch.long)),
+        lambda x: [(torch.ones(1), box[None].numpy()) for box in corners(x)],
+        lambda x: dict(boxes=list(corners(x)[:, None])),
+    ],
+)
+def test_boxes_and_points_come_back_under_other_names(model, count):
+    images = crops(CORNERS[:count])
+    torch.testing.assert_close(GridLock(model)(images), model(images))
 
 
 def test_bad_arguments_are_named():

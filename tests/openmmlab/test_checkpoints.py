@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from arm_plugin.checkpoints.hosts import convert
 from arm_plugin.errors import CheckpointError
 from arm_plugin.openmmlab import sources
-from tests.models.test_convert import as_microsoft
+from tests.checkpoints.test_hosts import as_microsoft
 from tests.openmmlab.small import ARM_BACKBONES, BACKBONES, build, build_timm, pretrained, trained
 
 # The hosts agree on sides that their windows and patches divide, at the size they were built for.

@@ -2,6 +2,7 @@
 
 import torch
 from timm.models.vision_transformer import VisionTransformer
+from torch import nn
 
 # With "digits/swin-arm", what the checkpoints were trained from.
 OPTIONS = [
@@ -22,3 +23,11 @@ def pictures():
 
 class OwnViT(VisionTransformer):
     """A user's subclass, which one of the pickles holds combined with ours."""
+
+
+def plain_network():
+    """An architecture of a user's own."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)),
+        *(nn.Conv2d(4, 4, 3, 1, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)),
+    )

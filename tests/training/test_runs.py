@@ -12,7 +12,7 @@ from timm.data import create_transform
 
 from arm_plugin.checkpoints.files import read_about, read_weights
 from arm_plugin.cli.main import main
-from arm_plugin.inference.timm_models import create_model
+from arm_plugin.inference.sources.timm_models import create_model
 from arm_plugin.training.config import load_config
 from tests.training.commands import (
     CONFIG,

@@ -1,21 +1,20 @@
-"""The result of an audit, and its three forms."""
+"""The result of an audit, and its forms."""
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.report import text
-from arm_plugin.auditing.report.page import render_page
-from arm_plugin.auditing.summary import FORMAT
-from arm_plugin.data.collection import Sample
+from arm_plugin.auditing.report.page import Example, render_page
 from arm_plugin.data.views import KINDS
 from arm_plugin.errors import UsageError
-from arm_plugin.files import check_outputs, write_whole
+from arm_plugin.files import check_outputs, csv_line, printable, write_whole
 
+FORMAT = 1
 _NAMED_IN_TABLE = 10
+_ONLY_FIGURES = "A loaded report has no models or images. Run the audit again."
 
 
 class Report:
@@ -24,11 +23,11 @@ class Report:
     def __init__(
         self,
         data: dict[str, Any],
-        examined: list[Evaluator],
-        samples: list[Sample],
+        examples: Callable[[], list[Example]] | None = None,
+        rows: Callable[[], Iterable[Sequence[object]]] | None = None,
         inputs: Sequence[str | Path] = (),
     ) -> None:
-        self._data, self._examined, self._samples, self._inputs = data, examined, samples, inputs
+        self._data, self._examples, self._rows, self._inputs = data, examples, rows, inputs
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
@@ -41,7 +40,7 @@ class Report:
             raise UsageError(f"{path} is not a report of arm-plugin audit.") from error
         if newer:
             raise UsageError(f"{path} has format {version}. Upgrade arm-plugin.")
-        return cls(data, [], [])
+        return cls(data)
 
     @property
     def models(self) -> list[dict[str, Any]]:
@@ -56,11 +55,17 @@ class Report:
 
     def save_html(self, path: str | Path) -> None:
         """Runs the models again, on their worst images."""
-        if not self._examined:
-            raise UsageError("A loaded report has no models or images. Run the audit again.")
+        if self._examples is None:
+            raise UsageError(_ONLY_FIGURES)
         check_outputs({"The report": path}, self._inputs)
-        page = render_page(self._data, self._examined, self._samples)
-        write_whole(path, page.encode(errors="replace"))
+        write_whole(path, render_page(self._data, self._examples()).encode(errors="replace"))
+
+    def save_csv(self, path: str | Path) -> None:
+        """A row for each image and model, with its flips."""
+        if self._rows is None:
+            raise UsageError(_ONLY_FIGURES)
+        check_outputs({"The report": path}, self._inputs)
+        write_whole(path, b"".join(map(csv_line, self._rows())))
 
     def below(self, floor: float | Mapping[str, float]) -> list[str]:
         """A sentence for each consistency under `floor`, which may differ by kind of shift."""
@@ -94,9 +99,6 @@ class Report:
             lines += [f"  {each['reason']}" for each in skipped[:_NAMED_IN_TABLE]]
             lines += ["  The JSON report names the rest."] * (len(skipped) > _NAMED_IN_TABLE)
         lines += ["", *data["notes"]]
-        # A file's name must not reach the terminal as a control sequence.
-        return "\n".join(
-            "".join(c if c.isprintable() else "?" for c in line) for line in lines
-        ).rstrip()
+        return "\n".join(map(printable, lines)).rstrip()
 
     __repr__ = __str__

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from arm_plugin.auditing.measures import ERASED_SHARES
+from arm_plugin.auditing.settings import ERASED_SHARES
 
 _SHIFTS = {"circular": "circular", "crop": "crop", "subpixel": "sub-pixel"}
+CONFIDENCE = {
+    "classification": "Probability of the unshifted view's label",
+    "detection": "Share of confident boxes that stay",
+    "segmentation": "Share of pixels that keep their label",
+}
 _UNITS = {
     "classification": "labels",
     "detection": "confident boxes",

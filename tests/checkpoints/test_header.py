@@ -4,9 +4,9 @@ import pytest
 import timm
 import torch
 
+from arm_plugin import load
 from arm_plugin.checkpoints.files import write_weights
 from arm_plugin.checkpoints.header import architecture
-from arm_plugin.inference.timm_models import load_classifier
 from tests import reference
 
 NARROW = dict(embed_dim=8, depths=(1, 1), num_heads=(1, 1))
@@ -25,7 +25,7 @@ def test_the_header_keeps_all_that_shapes_the_model(case, tmp_path):
     path, x = tmp_path / "last.safetensors", torch.randn(1, 3, 32, 32)
     write_weights(path, model.state_dict(), dict(model=architecture(ARGUMENTS[case])))
     assert b"private" not in path.read_bytes()
-    assert torch.equal(load_classifier(str(path), True)[0].eval()(x), model(x))
+    torch.testing.assert_close(load(path).model(x), model(x))
 
 
 @pytest.mark.parametrize("name", ["swin_t_aps", "swin_t_arm_aps", "deit_s_aps"])

@@ -1,0 +1,58 @@
+"""What the tasks share."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from arm_plugin.auditing.plan import Plan
+from arm_plugin.auditing.settings import Settings
+from arm_plugin.data.class_names import ClassNames
+from arm_plugin.data.collection import Collection, Sample
+from arm_plugin.data.views import Scene, Shift
+from arm_plugin.inference import Predictor
+
+Tallies = dict[str, tuple[float, float]]  # for each measure, a total and how many it is over
+_MEANS = ("probability_spread", "total_variation", "box_jitter", "score_spread")
+
+
+class Shown(NamedTuple):
+    """One answer on the page."""
+
+    caption: str
+    changed: bool
+    boxes: list[tuple[list[float], str]] = []
+    overlay: Tensor | None = None
+
+
+class Task(ABC):
+    is_cheap = False  # enough for the altered sets, and for finer sweeps
+
+    def __init__(self, predictor: Predictor, collection: Collection, settings: Settings) -> None:
+        self.predictor, self.collection, self.settings = predictor, collection, settings
+        self.names = ClassNames(predictor.given_classes or [])
+        self.labels: list[str] = []  # of each image, where it has one
+
+    @abstractmethod
+    def score(self, answers: list[Any], plan: Plan, sample: Sample, scene: Scene) -> Tallies:
+        """From the answers on `plan`'s views of one image."""
+
+    @abstractmethod
+    def confidence(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> float:
+        """How much of the unshifted view's answer stands after `shift`."""
+
+    @abstractmethod
+    def show(self, first: Any, answer: Any, kept: float) -> Shown:
+        """`kept` is the `confidence`."""
+
+    def figures(self) -> dict[str, Any]:
+        """Those that are no sums over images."""
+        return {}
+
+
+def is_share(measure: str) -> bool:
+    return not measure.startswith(_MEANS)
+
+
+def finite_sum(values: Tensor) -> tuple[float, float]:
+    return values.double().nansum().item(), (~values.isnan()).sum().item()

@@ -1,0 +1,108 @@
+"""A detector flips where a confident box has no counterpart."""
+
+import importlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from arm_plugin.auditing.plan import Plan
+from arm_plugin.auditing.settings import Settings
+from arm_plugin.auditing.tasks.base import Shown, Tallies, Task, finite_sum
+from arm_plugin.data.class_names import composed
+from arm_plugin.data.collection import Collection, Sample
+from arm_plugin.data.views import Scene, Shift
+from arm_plugin.errors import some_of
+from arm_plugin.inference import Predictor
+from arm_plugin.inference.results import class_name
+from arm_plugin.metrics.dense import compare_boxes
+
+
+class Detection(Task):
+    def __init__(self, predictor: Predictor, collection: Collection, settings: Settings) -> None:
+        super().__init__(predictor, collection, settings)
+        self.categories: dict[int, int] = {}
+        if collection.coco and settings.ap_offset:
+            self.categories = _category_ids(predictor, collection.coco)
+        if self.categories:
+            importlib.import_module("pycocotools")  # its absence must not cost a whole run
+        self.strange_labels: set[int] = set()
+        self.by_offset: list[dict[int, np.ndarray]] = [
+            {} for _ in range((settings.ap_offset + 1) ** 2)
+        ]
+
+    def score(self, answers: list[Any], plan: Plan, sample: Sample, scene: Scene) -> Tallies:
+        if self.categories and sample.coco_id is not None:
+            self._detect_at_offsets(scene, sample.coco_id)
+        tallies = {}
+        for kind, pairs in plan.by_kind(answers):
+            found = [self._compare(answers[0], each, shift, scene) for shift, each in pairs]
+            columns = map(torch.cat, zip(*found, strict=True))
+            names = ("consistency", "box_jitter", "score_spread")
+            for name, values in zip(names, columns, strict=True):
+                tallies[f"{name}/{kind}"] = finite_sum(values)
+        return tallies
+
+    def confidence(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> float:
+        return (
+            self._compare(first, answer, shift, scene).matched.float().mean().nan_to_num(1).item()
+        )
+
+    def show(self, first: Any, answer: Any, kept: float) -> Shown:
+        shown = (answer.scores >= self.settings.confident) & answer.boxes.isfinite().all(1)
+        rows = zip(*(part[shown].tolist() for part in answer[:3]), strict=True)
+        boxes = [
+            (box, f"{class_name(self.names.shown, label)} {score:.0%}")
+            for box, score, label in rows
+        ]
+        return Shown(f"{len(boxes)} boxes, {kept:.0%} stay", kept < 1, boxes)
+
+    def figures(self) -> dict[str, Any]:
+        if not (self.categories and self.collection.coco):
+            return {}
+        from arm_plugin.metrics.delta_ap import delta_ap
+
+        if self.strange_labels and self.predictor.given_classes is None:
+            self.predictor.note(
+                f"Its labels {some_of(map(str, self.strange_labels))} are no category ids of "
+                "the annotations, so AP may be wrong. Give its classes in order with --classes."
+            )
+        return {"delta_ap": delta_ap(self.collection.coco, self.by_offset)}
+
+    def _compare(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> Any:
+        return compare_boxes(first, answer, shift[1:], scene.window, self.settings.confident)
+
+    def _detect_at_offsets(self, scene: Scene, image_id: int) -> None:
+        reach, size = self.settings.ap_offset, scene.framing.size
+        if size:  # a model of one size gets a canvas of that size, which the picture must fit
+            scene = Scene(
+                scene.picture, replace(scene.framing, size=(size[0] - reach, size[1] - reach)), 0
+            )
+        views = scene.pasted(reach, 1 if size else 32)
+        for index, (boxes, scores, classes, _) in enumerate(self.predictor.answer(views)):
+            offset = torch.tensor(divmod(index, reach + 1)[::-1] * 2)
+            boxes = (boxes - offset) / torch.tensor(scene.scale[::-1] * 2)
+            ids = torch.tensor([self.categories.get(label, -1) for label in classes.tolist()])
+            confident = classes[scores >= self.settings.confident]
+            self.strange_labels |= set(confident.tolist()) - self.categories.keys()
+            rows = [boxes[:, :2], boxes[:, 2:] - boxes[:, :2], scores[:, None], ids[:, None]]
+            self.by_offset[index][image_id] = torch.cat([part.double() for part in rows], 1).numpy()
+
+
+def _category_ids(predictor: Predictor, coco: dict[str, Any]) -> dict[int, int]:
+    """From a detector's labels to the file's categories. Without class names, they are equal."""
+    if predictor.given_classes is None:
+        return {category["id"]: category["id"] for category in coco["categories"]}
+    ids = {composed(category["name"]): category["id"] for category in coco["categories"]}
+    names = [composed(name) for name in predictor.given_classes]
+    known = {label: ids[name] for label, name in enumerate(names) if name in ids}
+    used = {annotation["category_id"] for annotation in coco["annotations"]}
+    if not known:
+        predictor.note(
+            f"There is no ΔAP: none of its classes ({some_of(names)}) is among the "
+            f"annotations' ({some_of(ids)})."
+        )
+    elif missed := [name for name, key in ids.items() if key in used and name not in names]:
+        predictor.note(f"It has no class for {some_of(missed)}, whose AP counts as 0.")
+    return known

@@ -1,0 +1,53 @@
+"""`arm-plugin predict`."""
+
+import argparse
+import sys
+from itertools import chain
+from typing import Any
+
+from arm_plugin.catalog import CHECKPOINT_SUFFIXES
+from arm_plugin.cli import models
+from arm_plugin.data.collection import every_image
+from arm_plugin.errors import UsageError
+from arm_plugin.files import check_outputs, printable
+from arm_plugin.inference.factory import files_of, load
+from arm_plugin.predicting.run import drawing_files, predict
+
+
+def add_commands(commands: Any) -> None:
+    command = commands.add_parser("predict", help="ask a model about images")
+    add = command.add_argument
+    add("model", metavar="MODEL", help=models.MODEL_HELP)
+    add("images", nargs="+", metavar="IMAGES", help="files and folders")
+    add("--csv", metavar="FILE", help="write a row for each image, or for each box")
+    add("--json", metavar="FILE", help="write everything")
+    add("--show-dir", metavar="DIR", help="draw the answers into this folder")
+    add(
+        "--confident", type=float, default=0.5, metavar="SCORE", help="a box's least (default: 0.5)"
+    )
+    add("--lock", action="store_true", help="run the model under GridLock")
+    add("--workers", type=int, default=2, metavar="N", help="threads that read (default: 2)")
+    add("--batch-size", type=int, metavar="N", help="images in one forward pass")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    models.add_options(command)
+    command.set_defaults(run=_predict)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    images = list(args.images)
+    checkpoint = images.pop(0) if images[0].endswith(CHECKPOINT_SUFFIXES) else None
+    if not images:
+        raise UsageError(f"Name the images after {checkpoint}.")
+    collection = every_image(images)
+    others = [*files_of(args.model), *files_of(checkpoint), *filter(None, [args.classes])]
+    check_outputs({"--csv": args.csv, "--json": args.json}, chain(others, collection.files()))
+    kept = [*others, args.csv, args.json]
+    drawings = drawing_files(collection.samples, args.show_dir, kept) if args.show_dir else None
+
+    own = dict(device=args.device, batch_size=args.batch_size)
+    predictor = load(args.model, checkpoint, **own, **models.options(args))
+    predictor.to(args.device or predictor.best_device)
+    predictor = predictor.locked() if args.lock else predictor
+    streaming = dict(confident=args.confident, workers=args.workers)
+    for note in predict(predictor, collection, args.csv, args.json, drawings, **streaming):
+        print(f"arm-plugin: {printable(note)}", file=sys.stderr)

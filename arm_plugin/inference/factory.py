@@ -1,0 +1,230 @@
+"""One factory, whatever the source of the model."""
+
+import copy
+import importlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from arm_plugin.catalog import CHECKPOINT_SUFFIXES, MODEL_SUFFIXES, is_config
+from arm_plugin.checkpoints.files import program_kind, read_about, read_weights
+from arm_plugin.errors import CheckpointError, UsageError, check_choice, check_integer, first_line
+from arm_plugin.inference import saving
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.inference.sources import exported, hub, timm_models, torchvision_models
+from arm_plugin.layers.lock import GridLock
+
+_TIMMS_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+def load(
+    source: Any,
+    checkpoint: str | Path | None = None,
+    *,
+    pretrained: bool = True,
+    classes: Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    output: str | int | None = None,
+    scores: str | None = None,
+    **preprocessing: Any,
+) -> Predictor:
+    """Open a model, with its preprocessing and its classes.
+
+    Args:
+        source: A timm name, a file from `save` or from `arm-plugin train`, a config, a Hugging Face
+            name or folder, "torchvision:NAME", an ONNX, torch.export or TorchScript file, or any
+            module or function on (B, C, H, W) pictures from 0 to 1.
+        checkpoint: Weights for a config, a name or a module. Its conversions are done again.
+        pretrained: False gives a name random weights.
+        classes: The names of the outputs, in order.
+        device: Where to move the model. By default it stays where it is, or on the CPU.
+        batch_size: The most pictures in one forward pass.
+        output: The place or the key of the output that counts, where there are several.
+        scores: Whether the model gives "logits" or "probabilities".
+        preprocessing: Fields of `Preprocessing`, which replace those of the source.
+    """
+    classes = None if classes is None else check_classes(classes)
+    if scores is not None:
+        check_choice("scores", scores, ("logits", "probabilities"))
+    if batch_size is not None:
+        check_integer("batch_size", batch_size, 1)
+    check_device(device)
+    predictor = _open(source, None if checkpoint is None else str(checkpoint), pretrained)
+    settings = predictor.preprocessing.changed(**preprocessing)
+    if settings != predictor.preprocessing or classes is not None or output is not None:
+        predictor.is_probed = False
+    predictor.preprocessing = settings
+    predictor.given_classes = classes or predictor.given_classes
+    if output is not None:
+        predictor.output, predictor.known_task = output, None
+    predictor.scores = scores or predictor.scores
+    predictor.batch_size = batch_size or predictor.batch_size
+    if predictor.is_assumed:
+        _note_assumptions(predictor, preprocessing)
+    return predictor if device is None else predictor.to(device)
+
+
+def check_classes(classes: Any) -> list[str]:
+    if isinstance(classes, str | Path):
+        raise UsageError(f"classes={classes!r} must be a list of names.")
+    if len(classes) == 0:
+        raise UsageError("classes holds no names.")
+    return [str(name) for name in classes]
+
+
+def check_device(device: Any) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
+        raise UsageError(f"device={device!r} cannot be used: {first_line(error)}") from error
+
+
+def files_of(source: Any) -> list[Path]:
+    """What `load` reads on this machine for a source or a checkpoint."""
+    if not isinstance(source, str | Path):
+        return []
+    if is_config(str(source)):
+        configs = importlib.import_module("arm_plugin.training.config")
+        return configs.config_files(configs.load_config(str(source), []))
+    path = Path(str(source).removeprefix("local-dir:")).expanduser()
+    return list(path.iterdir()) if path.is_dir() else [path]
+
+
+def _open(source: Any, checkpoint: str | None, pretrained: bool) -> Predictor:
+    if isinstance(source, tuple) and len(source) == 2 and checkpoint is None:
+        return _open(source[0], str(source[1]), pretrained)
+    is_name = isinstance(source, str | Path)
+    if is_config(str(source)) if is_name else type(source).__module__.startswith("mmengine.config"):
+        # Imported by name, because the row of training lies above this one.
+        return importlib.import_module("arm_plugin.training.backend").from_config(
+            copy.deepcopy(source), checkpoint
+        )
+    if is_name:
+        return _from_name(str(source), checkpoint, pretrained)
+    predictor = from_object(source)
+    return saving.restore(predictor, checkpoint) if checkpoint else predictor
+
+
+def from_object(model: Any) -> Predictor:
+    if isinstance(model, Predictor):
+        return model.twin()
+    if isinstance(model, GridLock):
+        return from_object(model.model).locked(model.stride, model.grow)
+    if isinstance(model, getattr(torch.export, "ExportedProgram", ())):
+        return exported.from_program(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        predictor = exported.from_script(model)
+        predictor.is_assumed = False  # as any module, it takes pictures from 0 to 1
+        return predictor
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    if packages & {"mmdet", "mmseg"} and hasattr(model, "data_preprocessor"):
+        return saving.back_end("OpenMMLab").from_module(model)
+    if "transformers" in packages and saving.back_end("transformers").head_of(type(model).__name__):
+        return saving.back_end("transformers").from_module(model)
+    if isinstance(model, nn.Module) and (getattr(model, "pretrained_cfg", None) or {}).get(
+        "architecture"
+    ):
+        return timm_models.from_module(model)
+    if not callable(model):
+        raise UsageError(
+            f"{model!r} is no model. Give a name, a file, a (name, weights) tuple or a callable."
+        )
+    return Predictor(model, getattr(model, "__name__", type(model).__name__))
+
+
+def _from_name(name: str, checkpoint: str | None, pretrained: bool) -> Predictor:
+    path = Path(name).expanduser()
+    if name.lower().endswith(MODEL_SUFFIXES) or ("/" in name and path.is_file()):
+        if checkpoint is not None:
+            raise UsageError(f"{name} holds its own weights, so it cannot take {checkpoint}.")
+        return _from_file(name)
+    if checkpoint is not None and saving.describes_its_model(checkpoint):
+        predictor = _from_file(checkpoint)
+        own = (predictor.origin or {}).get("arguments", {}).get("model_name", "")
+        if own.partition(".")[0] != name.partition(".")[0]:
+            predictor.note(f"{checkpoint} records its own model, which is used in place of {name}.")
+        return predictor
+    weights = None if checkpoint is None else read_weights(checkpoint)
+    pretrained = pretrained and checkpoint is None
+    if name.startswith(torchvision_models.PREFIX):
+        predictor = torchvision_models.from_name(name, pretrained, weights, checkpoint or "")
+    elif names_a_repository(name):
+        predictor = _from_hub(name, pretrained)
+    elif weights is not None:
+        predictor = timm_models.shaped_for(name, weights)
+    else:
+        predictor = timm_models.from_name(name, pretrained)
+    return saving.restore(predictor, checkpoint) if checkpoint else predictor
+
+
+def names_a_repository(name: str) -> bool:
+    is_folder = (Path(name).expanduser() / "config.json").is_file()
+    return is_folder or "/" in name or name.startswith(_TIMMS_PREFIXES)
+
+
+def _from_hub(name: str, pretrained: bool) -> Predictor:
+    place = name.partition(":")[2] if name.startswith(_TIMMS_PREFIXES) else name
+    if not Path(place).expanduser().is_dir() and not re.fullmatch(
+        r"\w[\w.-]*/[\w.-]+(@.+)?", place
+    ):
+        raise CheckpointError(f"There is no file or folder {place}.")
+    config = hub.read_config(place)
+    if "architecture" in config:
+        return timm_models.from_hub(place, config, pretrained)
+    return saving.back_end("transformers").from_hub(place, config, pretrained)
+
+
+def _from_file(name: str) -> Predictor:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        wanted = "checkpoint" if name.endswith(CHECKPOINT_SUFFIXES) else "model"
+        raise CheckpointError(f"There is no {wanted} file at {path}.")
+    if kind := "ONNX" if path.suffix.lower() == ".onnx" else program_kind(path):
+        return exported.from_file(path, kind)
+    about = read_about(path)
+    if not (origin := saving.origin_in(about)):
+        read_weights(path)  # which names a fault of the file, if it has one
+        raise UsageError(
+            f"{name} does not say which model it is for. Name a config, a timm name or "
+            f"torchvision:NAME before it, as in: arm-plugin audit CONFIG {name}. In Python, "
+            f"arm_plugin.load(module, {name!r}) takes a module of your own."
+        )
+    predictor = saving.restore(saving.rebuild(origin, name), name)
+    predictor.name = name
+    return predictor
+
+
+def _note_assumptions(predictor: Predictor, given: dict[str, Any]) -> None:
+    settings, assumed = predictor.preprocessing, []
+    if settings.mean is None and settings.std is None:
+        assumed.append("values from 0 to 1 with no normalisation (--mean, --std)")
+    if not settings.bgr and settings.channels in (None, 3):
+        assumed.append("RGB order (--bgr)")
+    transform = settings.transform()
+    if not settings.knows_size:
+        assumed.append(f"for a classifier, {transform['input_size'][0]} px (--size)")
+    if settings.crop_pct is None:
+        assumed.append(f"a classifier's centre crop of {transform['crop_pct']} (--crop-pct)")
+    if given.get("interpolation") is None:
+        assumed.append(f"{settings.interpolation} resizing (--interpolation)")
+    predictor.is_assumed = False
+    if assumed:
+        predictor.note(
+            f"It does not carry its preprocessing, so this is assumed: {'; '.join(assumed)}."
+        )
+
+
+def save(model: Any, path: str | Path, **options: Any) -> None:
+    """Write one safetensors file, from which `load` rebuilds the model and its conversions.
+
+    Args:
+        model: A module, or a `Predictor`.
+        path: It must end in .safetensors.
+        options: Those of `load`, such as `classes`, `mean` and `std`, to store with it.
+    """
+    saving.write(load(saving.without_wrappers(model), **options), path)

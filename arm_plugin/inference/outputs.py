@@ -1,0 +1,178 @@
+"""From the parts of a model's output to logits, maps or detections, and from those to answers."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from arm_plugin.errors import UsageError
+from arm_plugin.metrics.dense import NOT_FINITE, Detections
+from arm_plugin.ops.outputs import PLACED, Parser, Part, UnknownOutput
+
+_EXPECTED = (
+    "Return (B, classes) logits, (B, H, W) integer labels, (B, classes, H, W) logits, or for each "
+    "image a dict of boxes (left, top, right, bottom, in pixels), scores and labels."
+)
+_MAIN_KEYS = ("logits", "out", "output", "probabilities", "probs")  # transformers, torchvision
+
+
+class Output(NamedTuple):
+    task: str
+    values: Any  # (B, classes), (B, classes, H, W), (B, H, W) labels, or a list of Detections
+    choice: str = ""  # which of several outputs these are, if that was a guess
+
+
+def read_output(
+    output: Any, images: Tensor, key: str | int | None = None, widths: Collection[int] = ()
+) -> Output:
+    """Keeps gradients. Of several outputs it takes `key`, or prefers one with `widths` classes."""
+    batch, size = images.shape[0], list(images.shape[2:])
+    if isinstance(output, Tensor):
+        return _from_tensor(output, batch, size)
+    parts: list[Part] = []
+
+    def collect(part: Part) -> Any:
+        parts.append(part)
+        return part.value
+
+    try:
+        Parser(batch, size, collect).whole(output)
+    except UnknownOutput:
+        parts = []
+    if key is None and any(part.role in PLACED for part in parts):
+        return Output("detection", [_detections(parts, index, batch) for index in range(batch)])
+    if parts and all(part.picture is not None and part.role == "plain" for part in parts):
+        return _from_tensor(torch.cat([part.tensor() for part in parts]), batch, size)
+    if not (parts := [part for part in parts if part.tensor().shape[:1] == (batch,)]):
+        inner = (
+            f"a list of {type(output[0]).__name__}" if isinstance(output, list) and output else ""
+        )
+        found = inner or type(output).__name__
+        raise UsageError(f"The model returned {found} for {batch} images. {_EXPECTED}")
+    main, choice = _main_part(parts, key, widths)
+    return _from_tensor(main.tensor(), batch, size)._replace(choice=choice)
+
+
+def _main_part(
+    parts: list[Part], key: str | int | None, widths: Collection[int]
+) -> tuple[Part, str]:
+    listed = ", ".join(f"{part.key} {tuple(part.tensor().shape[1:])}" for part in parts)
+    if key is not None:
+        found = [part for i, part in enumerate(parts) if str(key) in (str(part.key), str(i))]
+        if not found:
+            raise UsageError(f"output={key!r} is none of the model's outputs: {listed}.")
+        return found[0], ""
+    if named := [part for name in _MAIN_KEYS for part in parts if part.key == name]:
+        return named[0], ""
+    fitting = [part for part in parts if any(part.tensor().shape[1:2] == (n,) for n in widths)]
+    main = (fitting or parts)[0]
+    choice = f"Of its outputs {listed}, output {main.key} is used. Choose with --output."
+    return main, choice * (len(parts) > 1)
+
+
+def _from_tensor(output: Tensor, batch: int, size: list[int]) -> Output:
+    shape, is_float = output.shape, output.is_floating_point()
+    if output.dim() == 4 and output.shape[2:] == (1, 1) and size != [1, 1]:
+        output = output.flatten(1)
+    if output.dim() == 4 and list(output.shape[1:3]) == size != list(output.shape[2:]):
+        output = output.movedim(3, 1)
+    if is_float and (output.dim() == 1 or (output.dim() == 3 and list(output.shape[1:]) == size)):
+        output = output[:, None]
+    if output.shape[:1] == (batch,):
+        if output.dim() == 2 and (is_float or output.shape[1] > 1):
+            return Output("classification", output)
+        if output.dim() == 4 and is_float:
+            if list(output.shape[2:]) != size:
+                output = F.interpolate(output.float(), size, mode="bilinear")
+            return Output("segmentation", output)
+        if not is_float and (output.dim() == 3 or (output.dim() == 4 and output.shape[1] == 1)):
+            return Output("segmentation", resize_labels(output.flatten(0, -3), size))
+    raise UsageError(f"The model returned {tuple(shape)} for {batch} images. {_EXPECTED}")
+
+
+def resize_labels(labels: Tensor, size: list[int]) -> Tensor:
+    """(…, h, w) at another size, each pixel from the cell that holds its centre."""
+    for dim, side in zip((-2, -1), size, strict=True):
+        if side != labels.shape[dim]:
+            centres = 2 * torch.arange(side, device=labels.device) + 1
+            labels = labels.index_select(dim, centres * labels.shape[dim] // (2 * side))
+    return labels
+
+
+def _detections(parts: list[Part], picture: int, batch: int) -> Detections:
+    found: dict[str, Tensor] = {}
+    for part in parts:
+        if part.picture in (None, picture) and part.role in Detections._fields:
+            try:
+                values = part.tensor()
+            except (TypeError, ValueError) as error:
+                message = f"The model's boxes, scores and labels must be numbers ({error})."
+                raise UsageError(message) from error
+            if part.picture is None and len(values) != batch:
+                raise UsageError(f"The model's {part.key} are not for {batch} images. {_EXPECTED}")
+            found.setdefault(part.role, values[picture if part.picture is None else 0])
+    if "scores" not in found and found.get("boxes", torch.empty(0)).shape[-1:] == (5,):
+        found["boxes"], found["scores"] = found["boxes"].split(
+            [4, 1], -1
+        )  # as mmdeploy writes them
+    if lacking := [name for name in ("boxes", "scores") if name not in found]:
+        raise UsageError(f"The model's detections have no {lacking[0]} that are known. {_EXPECTED}")
+    scores = found["scores"].float().flatten()
+    labels = found.get("labels", torch.zeros_like(scores)).long().flatten()
+    if found["boxes"].numel() != 4 * len(scores) or len(scores) != len(labels):
+        raise UsageError(f"The model's boxes, scores and labels differ in number. {_EXPECTED}")
+    masks = found.get("masks")
+    masks = None if masks is None or masks.dim() < 3 else masks.flatten(0, -3)
+    return Detections(found["boxes"].float().reshape(-1, 4), scores, labels, masks)
+
+
+def check_box_format(found: Detections) -> None:
+    boxes = found.boxes
+    if len(boxes) and (0 < boxes.max() <= 1 or (boxes[:, 2:] < boxes[:, :2]).any()):
+        raise UsageError(f"The model's boxes are not corners in pixels. {_EXPECTED}")
+
+
+def has_one_score(output: Output) -> bool:
+    values = output.values
+    return isinstance(values, Tensor) and values.is_floating_point() and values.shape[1] == 1
+
+
+def in_unit_range(values: Tensor) -> bool:
+    return not ((values < -1e-6) | (values > 1 + 1e-6)).any()
+
+
+def for_each_class(output: Output, scores: str | None) -> Tensor:
+    """One score stands for two classes: it is that of class 1."""
+    values = output.values
+    if not has_one_score(output):
+        return values
+    if scores == "probabilities" and not in_unit_range(values):
+        raise UsageError(
+            "The model's one output was taken for a probability, and now lies outside 0 to 1. "
+            'Add --scores logits (scores="logits" in Python).'
+        )
+    return torch.cat([1 - values if scores == "probabilities" else 0 * values, values], 1)
+
+
+def answers(output: Output, scores: str | None) -> list[Any]:
+    """For each picture its probabilities, its label map or its detections, on the CPU.
+
+    `scores` says whether the model gives "logits" or "probabilities", where that is known.
+    """
+    task, values, _ = output
+    if task == "detection":
+        return [Detections._make(x if x is None else x.cpu() for x in each) for each in values]
+    values = for_each_class(output, scores)
+    if task == "segmentation":
+        if not values.is_floating_point():
+            return list(values.long().cpu())
+        best, labels = values.max(1)
+        return list(labels.masked_fill(~best.isfinite(), NOT_FINITE).cpu())
+    rounding = max(torch.finfo(values.dtype).eps, 1e-5) if values.is_floating_point() else 1e-5
+    values = values.cpu().double()
+    if scores is not None:
+        return list(values if scores == "probabilities" else values.softmax(1))
+    are_probabilities = (values >= 0).all(1) & ((values.sum(1) - 1).abs() < rounding)
+    return list(values.where(are_probabilities[:, None], values.softmax(1)))

@@ -1,0 +1,280 @@
+"""A model with its preprocessing, its classes and typed results."""
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arm_plugin.data.bands import Picture
+from arm_plugin.data.class_names import ClassNames
+from arm_plugin.data.collection import Sample, every_image
+from arm_plugin.data.views import Framing, Scene, Shift
+from arm_plugin.errors import UsageError
+from arm_plugin.inference import outputs, probing, streaming
+from arm_plugin.inference.outputs import Output
+from arm_plugin.inference.preprocessing import Preprocessing
+from arm_plugin.inference.results import Result
+from arm_plugin.layers.lock import GridLock
+
+Call = Callable[[Any, Tensor], Any]
+
+
+class Called(nn.Module):
+    """A model that needs more than `model(images)`, or a function, as a module."""
+
+    def __init__(self, model: Any, call: Call | None = None) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+        self.training = False
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model(images) if self.call is None else self.call(self.model, images)
+
+
+class Predictor(nn.Module):
+    """What `arm_plugin.load` returns. It evaluates its model, unless you call `.train()` on it.
+
+    Attributes:
+        model: The host's own model, which takes normalised input.
+        preprocessing: How a picture becomes that input.
+        notes: What was chosen or assumed while it was loaded and run.
+    """
+
+    model: Any
+    _place: Tensor
+
+    def __init__(
+        self,
+        model: Any,
+        name: str,
+        preprocessing: Preprocessing | None = None,
+        *,
+        call: Call | None = None,
+        task: str | None = None,
+        classes: Sequence[str] | None = None,
+        origin: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model, self.name, self.call = model, name, call
+        self.preprocessing = preprocessing or Preprocessing()
+        self.origin = origin  # what builds the model again, for `save`
+        self.known_task, self.given_classes = task, classes
+        self.weights = "unknown"  # or "trained", "untrained"
+        self.notes: list[str] = []
+        self.output: str | int | None = None  # which of several
+        self.scores: str | None = None  # "logits" or "probabilities"
+        self.batch_size: int | None = None
+        self.fixed_batch: int | None = None
+        self.channels_last = False
+        self.is_probed = False
+        self.is_assumed = False  # its source does not say how to prepare a picture
+        self.class_count: int | None = None  # of a classifier, once it is probed
+        self.forward_seconds = 0.0
+        self.training = False
+        self.register_buffer("_place", torch.empty(0), persistent=False)
+
+    @property
+    def task(self) -> str:
+        """ "classification", "detection" or "segmentation". If need be, the model runs once."""
+        if self.known_task is None:
+            probing.probe(self)
+        return str(self.known_task)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes, by index. ImageNet's WordNet ids are spelt out."""
+        if self.given_classes is None and self.task == "classification" and not self.is_probed:
+            probing.probe(self)
+        return None if self.given_classes is None else ClassNames(self.given_classes).shown
+
+    @property
+    def network(self) -> nn.Module:
+        """From normalised pictures to the model's output."""
+        is_whole = isinstance(self.model, nn.Module) and self.call is None
+        return self.model if is_whole else Called(self.model, self.call)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), self._place).device
+
+    @property
+    def best_device(self) -> str:
+        """A plain function cannot be moved, so it gets a GPU's tensors only on request."""
+        is_movable = next(self.parameters(), None) is not None
+        return "cuda" if is_movable and torch.cuda.is_available() else "cpu"
+
+    def forward(self, images: Tensor) -> Any:
+        """Differentiable, on (B, C, H, W) pictures from 0 to 1, which are not resized.
+
+        Returns (B, classes) logits, (B, classes, H, W) logits, or a dict for each image.
+        """
+        with nullcontext() if self.training else self.running():
+            task, values, _ = self.run(self.preprocessing.normalise(images))
+        if task == "detection":
+            return [{k: v for k, v in each._asdict().items() if v is not None} for each in values]
+        return values
+
+    def preprocess(self, image: Any) -> Tensor:
+        """The (C, H, W) picture from 0 to 1 that `predict` passes to `forward` for one image."""
+        sample, *others = every_image(image).samples
+        if others:
+            raise UsageError(f"preprocess takes one image, and this is {1 + len(others)}.")
+        if not self.is_probed:
+            probing.probe(self, [sample])
+        return self.view(self.scene(sample, sample.open(self.preprocessing.reading)))
+
+    def predict(self, images: Any, confident: float = 0.5, workers: int = 2) -> list[Result]:
+        """One result for each image, in order. An image that cannot be read is an error.
+
+        Args:
+            images: A file, a folder, a PIL image, an array, a tensor, or a list of those.
+            confident: The least score of a box that is returned.
+            workers: The threads that read and resize.
+        """
+        samples = every_image(images).samples
+        return [each.result for each in streaming.stream(self, samples, confident, workers)]
+
+    def locked(self, stride: int | None = None, grow: bool | None = None) -> "Predictor":
+        """The same model under `GridLock`. By default a dense model's input grows, if it may."""
+        if grow is None:
+            grow = self.task != "classification" and not isinstance(self.preprocessing.size, tuple)
+        other = self.twin()
+        other.model = GridLock(self.model if self.call is None else self.network, stride, grow)
+        other.name, other.call, other.forward_seconds = f"{self.name} (locked)", None, 0.0
+        return other
+
+    def twin(self) -> "Predictor":
+        """A copy to change, around the same model."""
+        other = copy.copy(self)
+        other._modules, other._buffers = dict(self._modules), dict(self._buffers)
+        other.notes = list(self.notes)
+        return other
+
+    def note(self, text: str) -> None:
+        if text and text not in self.notes:
+            self.notes.append(text)
+
+    def framing(self, sample: Sample) -> Framing:
+        return self.preprocessing.framing(self.known_task or "classification", sample.is_tensor)
+
+    def scene(self, sample: Sample, picture: Picture, margin: int = 0) -> Scene:
+        normalises = self.preprocessing.mean is not None
+        if normalises and isinstance(picture, Tensor) and (picture.min() < 0 or picture.max() > 1):
+            raise UsageError(
+                f"{self.name} normalises its input, so tensors must lie from 0 to 1. "
+                "To pass them on as they are, call model.eval() and use `lambda x: model(x)`."
+            )
+        return Scene(picture, self.framing(sample), margin)
+
+    def view(self, scene: Scene) -> Tensor:
+        """A classifier's crop, or all of the picture."""
+        if scene.framing.limits is None:
+            return scene.view(Shift())
+        return scene.whole(self.preprocessing.multiple)
+
+    @contextmanager
+    def running(self, device: str | None = None) -> Iterator[None]:
+        """Evaluate, on `device` if there is one, and hand a user's module back as it came."""
+        modes, home = {module: module.training for module in self.modules()}, self.device
+        if device is not None:
+            self.to(device)
+        if any(modes.values()):
+            with suppress(NotImplementedError):  # an exported program has one mode
+                self.eval()
+        try:
+            yield
+        finally:
+            if device is not None:
+                self.to(home)
+            for module in (module for module, mode in modes.items() if mode):
+                module.training = True
+
+    def run(self, inputs: Tensor) -> Output:
+        """The model's parsed output on normalised pictures."""
+        floats = (each.dtype for each in self.parameters() if each.is_floating_point())
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        inputs = inputs.to(next(floats, inputs.dtype)).contiguous(memory_format=layout)
+        if self.fixed_batch is None:
+            return self._run(inputs)
+        spare = -len(inputs) % self.fixed_batch
+        filled = torch.cat([inputs, inputs[-1:].expand(spare, -1, -1, -1)])
+        found = [self._run(batch) for batch in filled.split(self.fixed_batch)]
+        parts = [each.values for each in found]
+        values: Any = torch.cat(parts) if isinstance(parts[0], Tensor) else sum(parts, [])
+        return found[0]._replace(values=values[: len(inputs)])
+
+    def _run(self, inputs: Tensor) -> Output:
+        start = time.perf_counter()
+        output = self.parse(inputs)
+        self.forward_seconds += time.perf_counter() - start
+        return output
+
+    def parse(self, inputs: Tensor) -> Output:
+        """One call of the model, on exactly these inputs."""
+        output = self.model(inputs) if self.call is None else self.call(self.model, inputs)
+        widths = [len(self.given_classes)] if self.given_classes else [1000, 1001]
+        return outputs.read_output(output, inputs, self.output, widths)
+
+    def usual_batch(self) -> int:
+        on_cpu = self.device.type == "cpu"
+        usual = (8 if on_cpu else 128) if self.task == "classification" else (1 if on_cpu else 4)
+        return self.batch_size or max(usual, self.fixed_batch or 1)
+
+    def answer(self, views: Sequence[Tensor]) -> list[Any]:
+        """For each (C, H, W) view its probabilities, label map or detections, on the CPU."""
+        found, step = [], self.usual_batch()
+        for _, group in itertools.groupby(views, key=lambda view: view.shape):
+            alike = list(group)
+            for start in range(0, len(alike), step):
+                found += outputs.answers(self.run_views(alike[start : start + step]), self.scores)
+        return found
+
+    @torch.no_grad()
+    def run_views(self, views: Sequence[Tensor]) -> Output:
+        """One batch, with an error that a user can act on."""
+        # Files decode channels last, and timm's models run fastest so.
+        pixels = torch.stack([view.permute(1, 2, 0) for view in views]).to(self.device)
+        inputs = self.preprocessing.normalise(pixels.permute(0, 3, 1, 2))
+        try:
+            output = self.run(inputs)
+        except Exception as error:  # the model's own code, which may raise anything
+            output = self._run_at_one_batch_size(inputs, error)
+        if inputs.is_cuda:
+            start = time.perf_counter()
+            torch.cuda.synchronize(inputs.device)
+            self.forward_seconds += time.perf_counter() - start
+        if self.known_task not in (None, output.task):
+            raise UsageError(
+                f"{self.name} returned outputs for {self.known_task}, and then for {output.task}."
+            )
+        self.note(output.choice)
+        return output
+
+    def _run_at_one_batch_size(self, inputs: Tensor, error: Exception) -> Output:
+        """A model that was traced or exported often takes only the batch that it was given."""
+        size = self.batch_size or 1
+        if self.fixed_batch is None and size != len(inputs):
+            self.fixed_batch = size
+            with suppress(Exception):
+                output = self.run(inputs)
+                self.note(
+                    f"It failed on a batch of {len(inputs)}, so it runs at batch_size={size}."
+                )
+                return output
+            self.fixed_batch = None
+        if isinstance(error, UsageError):
+            raise error
+        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        lines = " ".join(str(error).split()) if len(str(error)) < 400 else cause[0]
+        raise UsageError(
+            f"{self.name} failed on a {tuple(inputs.shape)} input: {lines or cause[0]}. Another "
+            "batch_size, size or number of channels may help. Tensors are passed at their own size."
+        ) from error
+
+    def extra_repr(self) -> str:
+        return f"name={self.name!r}"

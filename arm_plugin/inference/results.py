@@ -1,0 +1,96 @@
+"""What a model says of one image, in that image's own pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arm_plugin.data.views import Scene
+from arm_plugin.inference.outputs import resize_labels
+from arm_plugin.metrics.dense import NOT_FINITE, Detections
+
+
+def class_name(classes: Sequence[str] | None, index: int) -> str:
+    if index in (-1, NOT_FINITE):
+        return "not finite"
+    return classes[index] if classes and 0 <= index < len(classes) else str(index)
+
+
+def top_class(probabilities: Tensor) -> Tensor:
+    """-1 where the logits were not finite, which counts as wrong and as inconsistent."""
+    return probabilities.argmax(-1).masked_fill(probabilities.isnan().any(-1), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """A classifier's answer: the most probable class."""
+
+    file: str
+    index: int
+    label: str
+    score: float
+    probabilities: Tensor = field(repr=False)
+    classes: Sequence[str] | None = field(repr=False)
+
+    def top(self, count: int = 5) -> list[tuple[int, str, float]]:
+        """The index, label and score of the most probable classes."""
+        order = self.probabilities.argsort(descending=True, stable=True)[:count].tolist()
+        return [(i, class_name(self.classes, i), self.probabilities[i].item()) for i in order]
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """A detector's answer, by falling score."""
+
+    file: str
+    boxes: Tensor  # (n, 4): left, top, right, bottom
+    scores: Tensor
+    labels: Tensor  # class indices
+    names: list[str]
+    masks: Tensor | None = field(repr=False)  # (n, H, W) of bool
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """A segmenter's answer."""
+
+    file: str
+    labels: Tensor = field(repr=False)  # (H, W) class indices
+    classes: Sequence[str] | None = field(repr=False)
+
+    def shares(self) -> list[tuple[int, str, float]]:
+        """The index, label and share of the pixels of each class that is there, largest first."""
+        indices, counts = (each.tolist() for each in self.labels.unique(return_counts=True))
+        pairs = sorted(zip(indices, counts, strict=True), key=lambda pair: -pair[1])
+        return [(i, class_name(self.classes, i), n / self.labels.numel()) for i, n in pairs]
+
+
+Result = Label | Boxes | LabelMap
+
+
+def result_of(
+    file: str, answer: Any, scene: Scene, classes: Sequence[str] | None, confident: float
+) -> Result:
+    """From the answer on `scene`'s unshifted view, or for a dense model on the whole of it."""
+    (rows, columns), size = scene.resized, list(scene.planes[0].size[::-1])
+    if isinstance(answer, Detections):
+        kept = (answer.scores >= confident).nonzero()[:, 0]
+        kept = kept[answer.scores[kept].argsort(descending=True, stable=True)]
+        boxes = answer.boxes[kept] / torch.tensor(scene.scale[::-1] * 2)
+        boxes = boxes.clamp(min=0).minimum(torch.tensor(size[::-1] * 2))
+        masks = answer.masks
+        if masks is not None and (masks.shape[1] < rows or masks.shape[2] < columns):
+            masks = None  # they do not cover the picture
+        if masks is not None:
+            masks = resize_labels(masks[kept, :rows, :columns] > 0.5, size)
+        names = [class_name(classes, index) for index in answer.labels[kept].tolist()]
+        return Boxes(file, boxes, answer.scores[kept], answer.labels[kept], names, masks)
+    if answer.dim() == 2:
+        return LabelMap(file, resize_labels(answer[:rows, :columns], size), classes)
+    index = int(top_class(answer))
+    return Label(file, index, class_name(classes, index), answer[index].item(), answer, classes)

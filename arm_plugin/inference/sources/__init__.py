@@ -1,0 +1,1 @@
+"""A back end for each source of models. Each returns a `Predictor`."""

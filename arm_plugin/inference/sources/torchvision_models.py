@@ -1,0 +1,150 @@
+"""torchvision's classifiers, detectors and segmenters."""
+
+import difflib
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+from arm_plugin.checkpoints import fit
+from arm_plugin.checkpoints.unwrapping import for_model
+from arm_plugin.errors import CheckpointError, UsageError, first_line
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.inference.preprocessing import Preprocessing
+
+PREFIX = "torchvision:"
+_TASKS = {
+    models: "classification",
+    models.detection: "detection",
+    models.segmentation: "segmentation",
+}
+_ARGUMENTS = ("num_classes", "aux_loss", "aux_logits", "transform_input")
+
+
+def _task(name: str) -> str:
+    known = {each: task for module, task in _TASKS.items() for each in models.list_models(module)}
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
+        raise UsageError(f"torchvision has no classifier, detector or segmenter {name}.{hint}")
+    return known[name]
+
+
+def _create(name: str, arguments: Mapping[str, Any]) -> Any:
+    """Without a download."""
+    own = {key: value for key, value in arguments.items() if key in _ARGUMENTS}
+    if _task(name) != "classification":
+        own["weights_backbone"] = None
+    if name in ("googlenet", "inception_v3"):
+        own["init_weights"] = False
+    return models.get_model(name, weights=None, **own)
+
+
+def build(origin: Mapping[str, Any]) -> Predictor:
+    name = origin["name"]
+    model = _create(name, origin["arguments"]).eval()
+    return Predictor(model, PREFIX + name, task=_task(name), origin=dict(origin))
+
+
+def from_name(
+    source: str, pretrained: bool, weights: dict[str, Tensor] | None = None, file: str = ""
+) -> Predictor:
+    """With `weights`, from `file`, the model is shaped for them and left for the caller to load."""
+    name, _, tag = source.removeprefix(PREFIX).removeprefix("//").partition(".")
+    task, offered = _task(name), models.get_model_weights(name).__members__
+    if tag and tag not in offered:
+        raise UsageError(f"{name} has no weights {tag}. It has {', '.join(offered)}.")
+    by_file = [key for key, each in offered.items() if Path(each.url).name == Path(file).name]
+    stock = offered[tag or (by_file or ["DEFAULT"])[0]]
+    names = stock.meta["categories"]
+    if pretrained and weights is None:
+        try:
+            model = models.get_model(name, weights=stock).eval()
+        except Exception as error:  # the network's errors, and a damaged file's
+            raise CheckpointError(
+                f"Cannot download {stock.url} ({first_line(error)}). Name a weights file after "
+                f"{source}, or add --untrained."
+            ) from error
+        predictor = Predictor(model, source, task=task, origin=_origin(name, model))
+    else:
+        arguments = _arguments(name, weights) if weights else {}
+        if name in ("googlenet", "inception_v3"):  # as the stock weights, and those tuned from them
+            arguments["transform_input"] = True
+        predictor = build(dict(host="torchvision", name=name, arguments=arguments))
+        names = names if arguments.get("num_classes", len(names)) == len(names) else None
+    predictor.name, predictor.given_classes = source, names
+    predictor.weights = "trained" if pretrained else "untrained"
+    predictor.preprocessing = _preprocessing(predictor.model, stock.transforms(), task)
+    if weights is not None and not (tag or by_file):
+        predictor.note(f"The preprocessing of torchvision's {stock} is assumed for {file}.")
+    return predictor
+
+
+def _preprocessing(model: Any, transform: Any, task: str) -> Preprocessing:
+    if task == "detection":  # it normalises and resizes by itself, and then has nothing to resize
+        inner = model.transform
+        fixed = inner.fixed_size and inner.fixed_size[::-1]
+        limits = None if fixed else (inner.max_size, inner.min_size[-1])
+        return Preprocessing(fixed, limits, interpolation="bilinear", antialias=False, multiple=1)
+    side = transform.resize_size[0]
+    cutting: dict[str, Any] = dict(size=side, multiple=1)
+    if task == "classification":
+        crop = transform.crop_size[0]
+        cutting = dict(size=(crop, crop), crop_pct=min(crop / (side + 1e-6), 1))
+    return Preprocessing(
+        mean=transform.mean,
+        std=transform.std,
+        interpolation=transform.interpolation.value,
+        **cutting,
+    )
+
+
+def _shapes(name: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        try:
+            with torch.device("meta"):
+                return _create(name, arguments).state_dict()
+        except (RuntimeError, NotImplementedError):  # a few read values as they are built
+            return _create(name, arguments).state_dict()
+
+
+def _arguments(name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The heads and the class count that `weights` have."""
+    arguments: dict[str, Any] = {}
+    if any("aux_classifier." in key for key in weights):
+        arguments["aux_loss"] = True
+    if name in ("googlenet", "inception_v3"):
+        arguments["aux_logits"] = any("aux" in key.lower() for key in weights)
+    # Some heads have several outputs for each class, so two builds show how they count.
+    two, three = (_shapes(name, arguments | dict(num_classes=count)) for count in (2, 3))
+    given = for_model(dict(weights), two).weights
+    for key in sorted(fit.misshapen(two, three) & given.keys()):
+        step = len(three[key]) - len(two[key])
+        return arguments | dict(num_classes=2 + (len(given[key]) - len(two[key])) // step)
+    return arguments
+
+
+def _origin(name: str, model: Any) -> dict[str, Any]:
+    arguments = _arguments(name, model.state_dict())
+    if hasattr(model, "transform_input"):
+        arguments["transform_input"] = model.transform_input
+    return dict(host="torchvision", name=name, arguments=arguments)
+
+
+def origins(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """The builders whose model has the same tensors. A model does not know its name."""
+    own = {k: v for k, v in model.state_dict().items() if "num_batches" not in k}
+    for module in _TASKS:
+        for name in models.list_models(module):
+            if models.get_model_builder(name).__module__ == type(model).__module__:
+                origin = _origin(name, model)
+                shapes = _shapes(name, origin["arguments"])
+                if not fit.EXACT.faults(
+                    {k: v for k, v in shapes.items() if "num_batches" not in k}, own
+                ):
+                    yield origin

@@ -1,0 +1,147 @@
+"""A detector of mmdet's or a segmenter of mmseg's as a `Predictor`."""
+
+import importlib
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine.config import Config, ConfigDict
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import DefaultScope
+from torch import Tensor
+
+from arm_plugin.errors import UsageError
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.inference.preprocessing import Preprocessing
+from arm_plugin.training.config import import_modules, sections
+
+_TASKS = dict(mmdet="detection", mmseg="segmentation")
+_STARTING_WEIGHTS = ("init_cfg", "pretrained", "checkpoint_path")
+
+
+def from_config(config: Config) -> Predictor:
+    """Without weights."""
+    registry = importlib.import_module(f"{config.default_scope}.registry")
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        model = revert_sync_batchnorm(registry.MODELS.build(config.model))
+    return from_module(model.eval(), config)
+
+
+def build(origin: Mapping[str, Any]) -> Predictor:
+    """From what a file says. mmengine would import and call whatever a dotted type names."""
+    if origin["scope"] not in _TASKS:
+        raise UsageError(f"{origin['scope']} is neither mmdet nor mmseg.")
+    model = _without_weights(origin["model"])
+    for part in sections(model):
+        for key, value in part.items():
+            plain = r"(mmdet\.|mmseg\.)?\w+" if key == "type" else r"[\w -]*"
+            if key == "_scope_" or (isinstance(value, str) and not re.fullmatch(plain, value)):
+                raise UsageError(f"{key}={value!r} could run code. Name its config before it.")
+    config = Config(dict(default_scope=origin["scope"], model=ConfigDict(model)))
+    import_modules(config)
+    return from_config(config)
+
+
+def from_module(model: Any, config: Config | None = None) -> Predictor:
+    """The hosts' `init_detector` and `init_model` leave the config and the classes on a model."""
+    config = config or getattr(model, "cfg", None) or Config({})
+    host = "mmseg" if hasattr(model, "decode_head") else "mmdet"
+    classes = (getattr(model, "dataset_meta", None) or {}).get("classes")
+    parts = list(sections(config.get("test_dataloader")))
+    for dataset in (part for part in parts if "pipeline" in part and "type" in part):
+        kind = importlib.import_module(f"{host}.registry").DATASETS.get(dataset["type"])
+        classes = classes or (dataset.get("metainfo") or getattr(kind, "METAINFO", {})).get(
+            "classes"
+        )
+    described = "model" in config and dict(scope=host, model=_without_weights(config.model))
+    return Predictor(
+        model,
+        type(model).__name__,
+        _preprocessing(model.data_preprocessor, parts),
+        call=_segment if host == "mmseg" else _detect,
+        task=_TASKS[host],
+        classes=classes,
+        origin=dict(host="OpenMMLab", **described) if described else None,
+    )
+
+
+def _without_weights(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {k: _without_weights(v) for k, v in node.items() if k not in _STARTING_WEIGHTS}
+    # JSON has no tuples, which the hosts want for sizes. They want a list of heads or steps.
+    if isinstance(node, list | tuple):
+        items = [_without_weights(item) for item in node]
+        is_pair = len(items) == 2 and all(isinstance(item, int) for item in items)
+        return tuple(items) if is_pair or isinstance(node, tuple) else items
+    return node
+
+
+def _preprocessing(preprocessor: Any, test_parts: list[Any]) -> Preprocessing:
+    """The hosts load files as BGR from 0 to 255."""
+    resizes = [p for p in test_parts if "Resize" in str(p.get("type")) and p.get("scale")]
+    cutting: dict[str, Any] = {}
+    if resizes:
+        scale = resizes[0]["scale"]
+        scale = (scale, scale) if isinstance(scale, int) else tuple(scale)
+        keeps = resizes[0].get("keep_ratio")
+        cutting = dict(limits=(max(scale), min(scale))) if keeps else dict(size=scale[::-1])
+    mean, std = (getattr(preprocessor, name, None) for name in ("mean", "std"))
+    swaps = any(getattr(preprocessor, f"{_}channel_conversion", False) for _ in ("", "_"))
+    return Preprocessing(
+        mean=(0.0,) if mean is None else mean.double().flatten() / 255,
+        std=(1 / 255,) if std is None else std.double().flatten() / 255,
+        bgr=not swaps,
+        interpolation="bilinear",
+        antialias=False,
+        multiple=1,
+        **cutting,
+    )
+
+
+def _sample(host: str, size: tuple[int, ...], padded: tuple[int, ...]) -> Any:
+    kind = getattr(importlib.import_module(f"{host}.structures"), f"{host[2:].title()}DataSample")
+    sizes = dict(img_shape=size, ori_shape=size, batch_input_shape=padded, pad_shape=padded)
+    return kind(metainfo=dict(sizes, scale_factor=(1.0, 1.0)))
+
+
+def _detect(model: Any, images: Tensor) -> list[dict[str, Tensor]]:
+    size, preprocessor = tuple(images.shape[2:]), model.data_preprocessor
+    below, beside = (-side % getattr(preprocessor, "pad_size_divisor", 1) for side in size)
+    images = F.pad(images, [0, beside, 0, below], value=getattr(preprocessor, "pad_value", 0))
+    samples = [_sample("mmdet", size, tuple(images.shape[2:])) for _ in images]
+    found = [each.pred_instances for each in model.predict(images, samples)]
+    return [
+        dict(boxes=each.bboxes, scores=each.scores, labels=each.labels, masks=each.get("masks"))
+        for each in found
+    ]
+
+
+def _segment(model: Any, images: Tensor) -> Tensor:
+    (height, width), padding = images.shape[2:], model.data_preprocessor.test_cfg or {}
+    least, divisor = padding.get("size") or (0, 0), padding.get("size_divisor") or 1
+    below, beside = (
+        max(-n % divisor, low - n) for n, low in zip((height, width), least, strict=True)
+    )
+    images = F.pad(images, [0, beside, 0, below], value=model.data_preprocessor.pad_val)
+    sizes = dict.fromkeys(("img_shape", "ori_shape", "pad_shape"), tuple(images.shape[2:]))
+    # One entry serves the whole batch, unless it is locked, and so an export's batch stays free.
+    count = len(images) if hasattr(model, "lock_stride") else 1
+    metas = [dict(sizes, padding_size=[0, beside, 0, below]) for _ in range(count)]
+    logits = model.inference(images, metas)[..., :height, :width]
+    if logits.shape[1] == 1 and (threshold := getattr(model.decode_head, "threshold", None)):
+        return logits - math.log(threshold / (1 - threshold))
+    return logits
+
+
+def run_every_layer(predictor: Predictor, channels: int, size: tuple[int, int]) -> Any:
+    """Every layer that inference runs, once. Only a detector needs values, for its boxes."""
+    if predictor.task == "segmentation":
+        inputs = torch.empty(1, channels, *size, device="meta")
+        return predictor.model.to("meta")(inputs, [_sample("mmseg", size, size)], mode="tensor")
+    # Not no_grad, under which older counters fail. This keeps no activations either.
+    predictor.model.requires_grad_(False)
+    inputs = torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0))
+    return predictor.model(inputs, [_sample("mmdet", size, size)], mode="tensor")

@@ -1,0 +1,1 @@
+"""`arm-plugin predict`: answers for many images, as text, tables and drawings."""

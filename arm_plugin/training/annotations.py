@@ -1,0 +1,104 @@
+"""Gives mmdet a tidy copy of a COCO file, so that it takes whatever an audit takes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from arm_plugin.data.class_names import composed
+from arm_plugin.data.coco import read_coco
+from arm_plugin.data.coco_images import find_annotations, find_files, fit_to_images
+from arm_plugin.errors import UsageError, some_of
+from arm_plugin.files import is_same_file
+from arm_plugin.training.config import sections
+
+_OFFICIAL_IMAGES = 5000  # the smallest split of COCO 2017
+
+
+@dataclass
+class Annotations:
+    path: Path
+    configured: Path  # where the config looks for it
+    content: dict[str, Any]
+    notes: list[str]
+    dataset: Any
+    metrics: list[Any]
+    trains: bool
+
+    @classmethod
+    def of(cls, config: Config, dataset: Any, split: str) -> "Annotations":
+        root, trains = Path(dataset.get("data_root") or ""), split == "train"
+        path = configured = root / dataset.ann_file
+        notes = []
+        # A name of the user's own is never replaced. COCO's is only the configs' default.
+        if not path.is_file() and path.stem.endswith(("train2017", "val2017")):
+            path = find_annotations(root, "train" if trains else "val") or path
+            notes.append(f"There is no {configured}, so {path} is read.")
+        if not path.is_file():
+            raise UsageError(f"There are no annotations at {path}. Set --data-root.")
+        content, left_out = read_coco(path, "The run")
+        for category in content["categories"]:
+            spellings = (dataset.get("metainfo") or {}).get("classes") or ()
+            alike = (name for name in spellings if composed(name) == composed(category["name"]))
+            category["name"] = next(alike, category["name"])
+        evaluators = sections(None if trains else config.get(f"{split}_evaluator"))
+        metrics = [part for part in evaluators if part.get("type") == "CocoMetric"]
+        notes += [f"{path}: {note}" for note in left_out]
+        return cls(path, configured, content, notes, dataset, metrics, trains)
+
+    @property
+    def names(self) -> list[str]:
+        return [category["name"] for category in self.content["categories"]]
+
+    def is_read_by(self, metric: Any) -> bool:
+        return any(is_same_file(metric.ann_file, path) for path in (self.path, self.configured))
+
+    def use(self, scratch: Path) -> list[str]:
+        """Write the copy, point the data set and its metrics at it, and return notes."""
+        is_official = str(self.content["info"].get("description")).startswith("COCO 20")
+        # Opening each of COCO's own images would take minutes, on every rank.
+        if not is_official or len(self.content["images"]) < _OFFICIAL_IMAGES:
+            self._locate_images()
+        self._fill_masks()
+        copy = scratch / str(len(list(scratch.iterdir()))) / self.path.name
+        copy.parent.mkdir()
+        copy.write_text(json.dumps(self.content))
+        self.dataset.ann_file = str(copy)
+        self.content.clear()  # COCO's takes gigabytes, and mmdet reads it again
+        for metric in self.metrics:
+            if metric.get("ann_file") and self.is_read_by(metric):
+                metric.ann_file = str(copy)
+        return self.notes
+
+    def _locate_images(self) -> None:
+        images, root = self.content["images"], Path(self.dataset.get("data_root") or "")
+        usual = root / (self.dataset.get("data_prefix") or {}).get("img", "")
+        if not images:
+            return
+        folder, files = find_files(self.path, [image["file_name"] for image in images], [usual])
+        self.notes += [f"{self.path}: {note}" for note in fit_to_images(self.content, files)]
+        for image, file in zip(images, files, strict=True):
+            image["file_name"] = str((file or folder / image["file_name"]).absolute())
+        # The loader names what it cannot read, but only if it gets that far.
+        if sizeless := [image for image in images if not (image["width"] and image["height"])]:
+            self.notes.append(
+                f"Left out, as unreadable: {some_of(i['file_name'] for i in sizeless)}."
+            )
+            ids = {image["id"] for image in sizeless}
+            self.content["images"] = [image for image in images if image["id"] not in ids]
+            annotations = self.content["annotations"]
+            self.content["annotations"] = [a for a in annotations if a["image_id"] not in ids]
+
+    def _fill_masks(self) -> None:
+        """mmdet ignores an object without a mask, box and all, in silence."""
+        bare = [each for each in self.content["annotations"] if each["segmentation"] is None]
+        for annotation in bare:
+            left, top, width, height = annotation["bbox"]
+            right, bottom = left + width, top + height
+            annotation["segmentation"] = [[left, top, right, top, right, bottom, left, bottom]]
+        if bare and any(step.get("with_mask") for step in sections(self.dataset.pipeline)):
+            self.notes.append(
+                f"{self.path}: objects without a segmentation get their box: {len(bare):,}."
+            )

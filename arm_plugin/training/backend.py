@@ -1,0 +1,117 @@
+"""A config and its checkpoint as a `Predictor`, with the model as it was trained."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from arm_plugin.catalog import CHECKPOINT_SUFFIXES
+from arm_plugin.checkpoints import agreement
+from arm_plugin.checkpoints.files import program_kind, read_about, read_checkpoint
+from arm_plugin.checkpoints.fit import load_exactly
+from arm_plugin.checkpoints.header import architecture, input_settings
+from arm_plugin.checkpoints.unwrapping import Unwrapped, under
+from arm_plugin.errors import UsageError
+from arm_plugin.inference import Predictor, factory, saving
+from arm_plugin.inference.sources import timm_models, torchvision_models
+from arm_plugin.training import dense_classes
+from arm_plugin.training.config import import_modules, load_config, sections
+
+FOLDER_SETS = ("ClassFolders", "Cifar10Images")
+
+
+def from_config(
+    source: Config | str | Path, checkpoint: str | None, chosen: Collection[str] = ()
+) -> Predictor:
+    """The config's backbone becomes the trained one, but for the dotted keys in `chosen`."""
+    config = source if isinstance(source, Config) else load_config(str(source), [])
+    name = str(config.filename or "The config") if isinstance(source, Config) else str(source)
+    classifies = config.get("default_scope") not in ("mmdet", "mmseg")
+    if classifies and config.get("model", {}).get("type") != "TimmClassifier":
+        raise UsageError(f"{name} is a config of neither arm-plugin, mmdet nor mmseg.")
+    import_modules(config)
+    if checkpoint is not None and classifies and stands_alone(checkpoint):
+        return factory.load(checkpoint)
+
+    found, about, cure = _read(config, checkpoint, classifies)
+    notes, title = list(found.notes), checkpoint or "It"
+    if "backbone" in config.model:
+        kept = [key.split(".")[2] for key in chosen if key.startswith("model.backbone.")]
+        backbone, changes = agreement.trained_backbone(config.model.backbone, about, title, kept)
+        config.model.backbone = architecture(backbone)  # no download of weights that we replace
+        notes += changes
+    if classifies:
+        predictor, configured = _classifier(config, about, title)
+    else:
+        predictor = saving.back_end("OpenMMLab").from_config(config)
+        configured = dense_classes.configured_classes(config, "test") or predictor.given_classes
+    classes, renamed = agreement.trained_classes(configured, about.get("classes"), title)
+    predictor.given_classes = classes or predictor.given_classes
+    if checkpoint is not None and "saved" in about:
+        saving.restore(predictor, checkpoint)
+    elif checkpoint is not None:
+        weights = (classifies and under("backbone.", found.weights)) or found.weights
+        notes += load_exactly(predictor.model, weights, checkpoint, cure)
+    predictor.name = name if checkpoint is None else f"{name} ({checkpoint})"
+    predictor.weights = "untrained" if checkpoint is None else "trained"
+    predictor.notes = notes + predictor.notes + renamed
+    return predictor
+
+
+def stands_alone(source: str) -> bool:
+    """Whether it brings a model and a preprocessing of its own, in place of a config's."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        is_program = path.suffix.lower() == ".onnx" or program_kind(path)
+        return bool(is_program or read_about(path).get("saved", {}).get("origin"))
+    if source.endswith(CHECKPOINT_SUFFIXES) or source.startswith(("hf-hub:", "hf_hub:")):
+        return False
+    return source.startswith(torchvision_models.PREFIX) or factory.names_a_repository(source)
+
+
+def _read(
+    config: Config, source: str | None, classifies: bool
+) -> tuple[Unwrapped, dict[str, Any], str]:
+    """The weights, what is known of them, and the cure for weights that do not fit."""
+    if source is None:
+        return Unwrapped({}, []), {}, ""
+    is_file = source.endswith(CHECKPOINT_SUFFIXES) or Path(source).expanduser().exists()
+    if is_file or ("/" in source and ":" not in source):
+        return (
+            read_checkpoint(source, "timm" if classifies else "OpenMMLab"),
+            read_about(source),
+            "",
+        )
+    if not classifies:
+        raise UsageError(
+            f"There is no checkpoint file at {source}. Only a classifier takes a timm name."
+        )
+    stock = timm_models.from_name(source, True, offline_hint="")
+    if stock.weights != "trained":
+        raise UsageError(f"timm has no weights for {source}. Name a checkpoint.")
+    statistics = dict(mean=stock.preprocessing.mean, std=stock.preprocessing.std)
+    cure = f" To test that model itself, add --cfg-options model.backbone.model_name={source}"
+    about = dict(classes=stock.given_classes, transform=statistics)
+    return Unwrapped(stock.model.state_dict(), []), about, cure
+
+
+def _classifier(config: Config, about: dict[str, Any], source: str) -> tuple[Predictor, Any]:
+    """With the test set's preprocessing. Also returns the classes that the config lists."""
+    try:
+        predictor = timm_models.from_arguments(config.model.backbone)
+    except TypeError as error:
+        raise UsageError(f"model.backbone: {error}") from error
+    configured = None
+    for dataset in sections(config.get("test_dataloader")):
+        if dataset.get("type") in FOLDER_SETS:
+            configured = dataset.get("classes")
+        if "transform" in dataset:
+            stored = about.get("transform")
+            if stored and not about.get("model"):  # a stock model takes any size and crop
+                stored = dict(dataset.transform) | stored
+            predictor.notes += agreement.transform_notes(dataset.transform, stored, source)
+            settings = dict(value_range=about.get("value_range")) | input_settings(dataset)
+            settings["transform"] = dict(input_size=224) | dict(dataset.transform)
+            timm_models.describe_input(predictor, settings)
+    return predictor, configured

@@ -1,0 +1,145 @@
+"""Deep, many-band and unusual files reach a model as their values say."""
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from arm_plugin import audit, load
+from arm_plugin.data.decoding import turned
+from arm_plugin.errors import UsageError
+
+VALUES = np.random.default_rng(0).random((32, 32, 6))
+TEN_BITS = (1023 * VALUES).round().astype(np.uint16)
+
+
+def seen(image, model=lambda x: x.mean((2, 3)).repeat(1, 2), **options):
+    """(H, W, C) as the model gets it, and the notes."""
+    predictor = load(model, size=32, **options)
+    predictor.predict(image)
+    return predictor.preprocess(image).permute(1, 2, 0).numpy(), " ".join(predictor.notes)
+
+
+def near(found, expected, tolerance=1e-3):
+    np.testing.assert_allclose(found, np.broadcast_to(expected, found.shape), atol=tolerance)
+
+
+WRITERS = {
+    "grey.png": lambda path, x: Image.fromarray(x[..., 0]).save(path),
+    "grey.tif": lambda path, x: tifffile.imwrite(path, x[..., 0], compression="lzw", byteorder=">"),
+    "grey.npy": lambda path, x: np.save(path, x[..., 0]),
+    "colour.png": lambda path, x: path.write_bytes(imagecodecs.png_encode(x[..., :3].copy())),
+    "colour.tif": lambda path, x: tifffile.imwrite(path, x[..., :3], photometric="rgb"),
+    "planes.tif": lambda path, x: tifffile.imwrite(
+        path, x[..., :3].transpose(2, 0, 1), photometric="rgb", planarconfig="separate"
+    ),
+    "signed.tif": lambda path, x: tifffile.imwrite(
+        path, x[..., :3].astype(np.int32), photometric="rgb"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_ten_bits_in_sixteen(name, tmp_path):
+    WRITERS[name](tmp_path / name, TEN_BITS)
+    found, notes = seen(tmp_path / name, value_range=(0, 1023))
+    near(found, VALUES[..., : 1 if "grey" in name else 3])
+    assert notes == ""
+    found, notes = seen(tmp_path / name)
+    assert found.max() < 0.02 and "(10 bits)" in notes and "--value-range" in notes
+
+
+def test_a_tiff_that_declares_its_twelve_bits_needs_no_option(tmp_path):
+    values = (4095 * VALUES[..., 0]).astype(np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", values, bitspersample=12)
+    near(seen(tmp_path / "a.tif")[0], VALUES[..., :1])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_white_is_zero(dtype, tmp_path):
+    full = 1 if dtype == np.float32 else np.iinfo(dtype).max
+    values = (full * VALUES[..., 0]).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="miniswhite")
+    near(seen(tmp_path / "a.tif")[0], 1 - VALUES[..., :1], 1 / 250)
+
+
+@pytest.mark.parametrize("extra", ["unspecified", "unassalpha"])
+def test_near_infrared_is_a_band_and_no_alpha(extra, tmp_path):
+    values, path = (255 * VALUES[..., :4]).astype(np.uint8), tmp_path / "a.tif"
+    tifffile.imwrite(path, values, photometric="rgb", extrasamples=[extra])
+    found, notes = seen(path)
+    near(found, values[..., :3] / 255)
+    assert "first 3 of 4 bands" in notes
+    near(seen(path, bands=(3, 0, 1))[0], values[..., [3, 0, 1]] / 255)
+    four = torch.nn.Sequential(torch.nn.Conv2d(4, 2, 1), torch.nn.AdaptiveAvgPool2d(1))
+    near(seen(path, four)[0], values / 255)
+
+
+def test_real_alpha_in_a_tiff_is_white(tmp_path):
+    values = (255 * VALUES[..., :4]).astype(np.uint8)
+    values[..., 3], values[:9, :, 3] = 255, 0
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    near(seen(tmp_path / "a.tif")[0], np.where(values[..., 3:], values[..., :3] / 255, 1))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, x: tifffile.imwrite(path, x, photometric="minisblack", planarconfig="contig"),
+        lambda path, x: tifffile.imwrite(path, x),
+        lambda path, x: tifffile.imwrite(path, x.transpose(2, 0, 1)),
+        lambda path, x: tifffile.imwrite(path, x.transpose(2, 0, 1), imagej=True),
+    ],
+)
+def test_six_bands_of_floats(write, tmp_path):
+    write(tmp_path / "a.tif", VALUES.astype(np.float32))
+    six = torch.nn.Sequential(torch.nn.Conv2d(6, 2, 1), torch.nn.AdaptiveAvgPool2d(1))
+    near(seen(tmp_path / "a.tif", six)[0], VALUES)
+    assert audit(six, tmp_path, size=32).to_dict()["images"]["count"] == 1
+    with pytest.raises(UsageError, match="gives 6 bands, and the model takes 7"):
+        seen(tmp_path / "a.tif", channels=7)
+
+
+def test_floats_out_of_range_are_named(tmp_path):
+    heights = 400 * VALUES[..., 0].astype(np.float32) - 100
+    heights[0, 0] = np.nan
+    Image.fromarray(heights).save(tmp_path / "a.tif")
+    notes = " ".join(audit(lambda x: x.mean((2, 3)), tmp_path, size=32).to_dict()["notes"])
+    assert "clipped" in notes and "not finite" in notes
+    near(seen(tmp_path / "a.tif", value_range=(-100, 300))[0][1:], VALUES[1:, :, :1])
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        VALUES[..., :3],
+        (255 * VALUES[..., :3]).round().astype(np.uint8),
+        VALUES[..., :3].T.copy().transpose(0, 2, 1),
+        VALUES[None, ..., :3],
+    ],
+)
+def test_arrays(array):
+    near(seen(array)[0], VALUES[..., :3], 1 / 500)
+
+
+@given(st.integers(1, 8), st.integers(1, 9), st.integers(1, 9))
+def test_an_array_turns_as_pillow_turns_a_picture(turn, height, width):
+    values = (255 * VALUES[:height, :width, :3]).astype(np.uint8)
+    image = Image.fromarray(values)
+    image.getexif()[0x0112] = turn
+    assert np.array_equal(turned(values, turn), ImageOps.exif_transpose(image))
+
+
+def test_every_file_is_read_or_counted(tmp_path):
+    image = Image.fromarray((255 * VALUES[..., :3]).astype(np.uint8))
+    image.save(tmp_path / "a.jp2")
+    image.save(tmp_path / "b.jpe", "JPEG")
+    for name in ("c.heif", "d.dcm", "e.dcm", "notes.txt"):
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    report = audit(lambda x: x.mean((2, 3)), tmp_path, size=32).to_dict()
+    assert report["images"]["count"] == 2 and report["images"]["skipped"][0]["name"] == "c.heif"
+    assert report["notes"][0].endswith("2 .dcm.")

@@ -1,0 +1,144 @@
+"""A folder of photographs is enough."""
+
+import shutil
+
+import numpy as np
+import pytest
+import timm
+from PIL import Image
+from safetensors.torch import save_file
+from timm.data import ImageNetInfo
+
+from arm_plugin import load, save
+from arm_plugin.checkpoints.files import read_run
+from arm_plugin.data.label_lists import read_label_list
+from arm_plugin.data.splits import read_split
+from tests.training.commands import SMALL_DATA, command, figures
+
+CONFIG = "imagenet/resnet18-finetune"
+QUICK = [option for option in SMALL_DATA if "num_workers" in option or "input_size" in option]
+
+
+@pytest.fixture
+def options(tmp_path):
+    save_file(timm.create_model("resnet10t").state_dict(), tmp_path / "stock.safetensors")
+    stock = f"model.backbone.pretrained_cfg_overlay.file={tmp_path}/stock.safetensors"
+    return ["--cfg-options", *QUICK, "model.backbone.model_name=resnet10t", stock]
+
+
+def test_class_folders_alone(folders, options, tmp_path):
+    place = ["--data-root", folders / "train", "--work-dir", tmp_path / "run"]
+    output = command("train", CONFIG, *place, *options, "train_cfg.max_epochs=1")
+    assert "18 training images, 6 for validation, 3 classes" in output
+    assert "batches of 4" in output and "linear fit to the features of 18 images" in output
+    tuned = tmp_path / "run/best.safetensors"
+    found = load(tuned).predict(folders / "val")
+    assert [each.label for each in found] == ["blue"] * 3 + ["green"] * 3 + ["red"] * 3
+    assert figures(command("test", CONFIG, tuned, *place, *options))["images"] == 6
+    assert "resumed epoch: 1" in command(
+        "train", CONFIG, *place, "--resume", *options, "train_cfg.max_epochs=2"
+    )
+
+    # Any model that `load` opens brings its own preprocessing to `test`.
+    save(load(tuned), tmp_path / "one.safetensors")
+    tested = command(
+        "test",
+        "imagenet/swin-t",
+        tmp_path / "one.safetensors",
+        "--data-root",
+        folders,
+        "--work-dir",
+        tmp_path / "test",
+        "--cfg-options",
+        "test_dataloader.num_workers=0",
+    )
+    assert figures(tested)["accuracy/top1"] == 100
+
+
+def test_a_run_that_began_unfitted_resumes_so(folders, options, tmp_path):
+    words = ["train", CONFIG, "--data-root", folders, "--work-dir", tmp_path / "run", *options]
+    words += ["model.backbone.num_classes=3", "train_dataloader.batch_size=8"]
+    command(*words, "fit_to_data=None", "train_cfg.max_epochs=1")
+    output = command(*words, "train_cfg.max_epochs=2", "--resume")
+    assert "resumed epoch: 1" in output and "Fitted" not in output
+    assert "head_lr_mult" not in read_run(tmp_path / "run/epoch_2.pth").config["optim_wrapper"]
+
+
+def test_a_value_range_reaches_training_and_the_checkpoint(options, tmp_path):
+    for index in range(8):
+        (folder := tmp_path / "deep" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        values = np.random.default_rng(index).integers(0, 500 * (1 + index % 2), (32, 32))
+        Image.fromarray(values.astype(np.uint16)).save(folder / f"{index}.png")
+    words = ["train", CONFIG, "--data-root", tmp_path / "deep", "--work-dir", tmp_path / "run"]
+    words += [*options, "train_cfg.max_epochs=1"]
+    assert "value_range=(LOW, HIGH)" in command(*words)
+    ranges = [f"{split}_dataloader.dataset.value_range=(0,1023)" for split in ("train", "val")]
+    assert "sliver" not in command(*words, *ranges)
+    assert load(tmp_path / "run/last.safetensors").preprocessing.value_range == (0, 1023)
+
+
+@pytest.mark.parametrize(
+    ("layout", "counts"),
+    [
+        ({"train": "."}, (18, 6)),
+        ({"train": "Train"}, (18, 6)),
+        ({"train": "train", "val": "valid"}, (24, 9)),
+        ({"train": "training", "val": "test"}, (18, 6)),
+    ],
+)
+def test_the_splits_share_no_image(layout, counts, folders, tmp_path):
+    for split, name in layout.items():
+        shutil.copytree(folders / split, tmp_path / name, dirs_exist_ok=True)
+    train, val = (read_split(tmp_path, split, val_share=0.2) for split in ("train", "val"))
+    assert (len(train), len(val)) == counts and not set(train.items) & set(val.items)
+    assert train.classes == val.classes == ["blue", "green", "red"] and len(set(val.labels)) == 3
+
+
+GROUPS = dict(
+    bird=[*range(7, 25), *range(80, 101), *range(127, 147)],
+    dog=range(151, 269),
+    vehicle=[
+        407,
+        436,
+        468,
+        511,
+        555,
+        569,
+        609,
+        627,
+        654,
+        656,
+        661,
+        675,
+        717,
+        734,
+        751,
+        779,
+        817,
+        864,
+        867,
+        874,
+    ],
+)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_twelve_photographs_of_each_group_get_nine_in_ten_new_ones_right(real_data, tmp_path):
+    ids = ImageNetInfo().label_names()
+    group_of = {ids[index]: group for group, indices in GROUPS.items() for index in indices}
+    for group in GROUPS:
+        files = sorted(
+            f for f in real_data.glob("imagenet/*/*") if group_of.get(f.parent.name) == group
+        )
+        (tmp_path / "photos" / group).mkdir(parents=True)
+        for index in np.random.default_rng(0).permutation(len(files))[:12]:
+            shutil.copy(files[index], tmp_path / "photos" / group)
+    command("train", CONFIG, "--data-root", "photos", "--work-dir", "run", cwd=tmp_path)
+    listed = read_label_list(real_data / "imagenet-val/val", classes=ids).names
+    new = {file: group_of[name] for file, name in listed.items() if name in group_of}
+    for name in ("best", "last"):
+        found = load(tmp_path / f"run/{name}.safetensors").predict(list(new))
+        right = np.mean([each.label == new[each.file] for each in found])
+        print(f"{name}: {right:.1%} of {len(new)}")
+        assert right >= 0.9
