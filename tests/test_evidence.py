@@ -35,6 +35,19 @@ def test_the_page_shows_every_recorded_run(tool):
             assert re.search(rf"<!-- {place} -->\n((\|.*\n)*)", text)[1] == rows
 
 
+def test_recorded_consistency_is_shown_as_flips(tool, tmp_path):
+    runs = [tool("_tables").Run("tiny", "Tiny", "config", seed=seed) for seed in range(2)]
+    table = tool("_tables").Table("swin", runs)
+    shared = dict(accuracy=70, circular=100, subpixel=99.98, corruption_error=60)
+    entries = {
+        run.key: dict(shared, recipe=run.recipe(), crop=crop)
+        for run, crop in zip(runs, (80, 90), strict=True)
+    }
+    tool().record(table, entries, tmp_path)
+    row = tool("_page").render(table, tmp_path)["swin"].splitlines()[-1]
+    assert row == "| Tiny | 70.0 | 0 | 15.0 ± 7.1 | 0.02 | 60.0 |"
+
+
 @pytest.fixture
 def args(tmp_path):
     random = np.random.default_rng(0)
@@ -80,7 +93,7 @@ def test_a_table_is_trained_and_audited_once(tool, args, tmp_path, monkeypatch):
     tool("_page").update_page(table(), args.results)
     before, _, _, _, row, _, after = (tmp_path / "results.md").read_text().splitlines()
     assert (before, after) == ("Before", "After")
-    assert row.startswith(f"| Tiny | {entry['accuracy']:.1f} | 100 |")
+    assert row.startswith(f"| Tiny | {entry['accuracy']:.1f} | 0 |")
     tool("_plots").draw(table(), args.results)
     assert Image.open(tmp_path / "results/aps-epochs.png").width > 500
 

@@ -1,4 +1,7 @@
-"""Turns the recorded figures into the tables of docs/results.md."""
+"""Turns the recorded figures into the tables of docs/results.md.
+
+The records hold consistency, as the audit reports it. The page shows flips.
+"""
 
 import json
 import re
@@ -14,22 +17,29 @@ from arm_plugin.files import write_whole
 RESULTS = Path(__file__).resolve().parents[1] / "docs/results"
 Entries = dict[str, list[dict[str, Any]]]  # by title, one for each seed
 
-_SHIFTS = {"Circular": "circular", "Crop": "crop", "Sub-pixel": "subpixel"}
-_USUAL = {"Accuracy": "accuracy", **_SHIFTS}
-_REAL = {
-    f"{title}{suffix}": f"{prefix}{key}"
-    for prefix, suffix in (("", ""), ("locked.", ", locked"))
-    for title, key in _USUAL.items()
-    if key != "circular"
+_SHIFTS = {
+    "Circular flips, 3 px": "circular",
+    "Crop flips, 3 px": "crop",
+    "Sub-pixel flips": "subpixel",
 }
+_USUAL = {"Accuracy": "accuracy", **_SHIFTS}
+
+
+def _under(condition: str, prefix: str, without: str) -> dict[str, str]:
+    """The usual columns but one, from the part of a record whose keys start with `prefix`."""
+    return {
+        f"{condition}: {title.lower()}" if condition else title: prefix + key
+        for title, key in _USUAL.items()
+        if key != without
+    }
+
+
+_REAL = _under("", "", without="circular") | _under("Locked", "locked.", without="circular")
 _VIEWS = {
     "aps": {
         "aps": _USUAL,
-        "aps altered": {
-            f"{name.title()}: {what}": f"{name}/{what}"
-            for name in ("flipped", "erased")
-            for what in ("accuracy", "circular", "crop")
-        },
+        "aps altered": _under("Upside down", "flipped/", without="subpixel")
+        | _under("Erased", "erased/", without="subpixel"),
         "aps locked": {title: f"locked.{key}" for title, key in _USUAL.items()},
     },
     "swin": {"swin": _USUAL | {"Corruption error": "corruption_error"}},
@@ -51,13 +61,20 @@ def by_title(table: Table, folder: Path) -> Entries:
     return entries
 
 
+def to_flips(consistencies: list[float]) -> list[float]:
+    return [100 - each for each in consistencies]
+
+
 def _cell(entries: list[Any], path: str) -> str:
     """The mean over the seeds, and their standard deviation."""
     for key in path.split("."):
         entries = [entry[key] for entry in entries]
+    is_flips = path.endswith(tuple(_SHIFTS.values()))
+    if is_flips:
+        entries = to_flips(entries)
     mean = f"{statistics.mean(entries):.1f}"
-    if mean == "100.0":
-        mean = "100" if min(entries) == 100 else f"{statistics.mean(entries):.2f}"
+    if is_flips and mean == "0.0":  # a bare 0 says that not one pair flipped
+        mean = f"{statistics.mean(entries):.2f}" if any(entries) else "0"
     spread = len(entries) > 1 and max(entries) > min(entries)
     return f"{mean} ± {statistics.stdev(entries):.1f}" if spread else mean
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 from evidence_measures import photographs
-from evidence_page import Entries, by_title
+from evidence_page import Entries, by_title, to_flips
 from evidence_tables import Table
 from matplotlib.figure import Figure
 
 from arm_plugin.files import write_whole
 
-_SETS = {"As they are": "circular", "Upside down": "flipped/circular", "Erased": "erased/circular"}
+_SETS = {"Unaltered": "circular", "Upside down": "flipped/circular", "Erased": "erased/circular"}
 _LINES = ["-", "-", "-", "--", ":"]  # the exact models lie on top of each other
 
 
@@ -34,9 +34,9 @@ def _epochs(entries: Entries) -> Figure:
     panels = figure.subplots(1, len(_SETS), sharey=True)
     for panel, (name, key) in zip(panels, _SETS.items(), strict=True):
         for (title, (entry, *_)), line in zip(entries.items(), _LINES, strict=False):
-            panel.plot(entry["epochs"][key], line, label=title)
+            panel.plot(to_flips(entry["epochs"][key]), line, label=title)
         panel.set(title=name, xlabel="Epoch")
-    panels[0].set_ylabel("Circular consistency, %")
+    panels[0].set_ylabel("Flips under circular shifts, %")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
