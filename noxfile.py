@@ -16,6 +16,7 @@ VERSION_SENSITIVE = [
     "tests/openmmlab",
     "tests/checkpoints/test_files.py",
     "tests/cli/test_info.py",
+    "tests/inference/test_saving.py",
     "tests/models/test_contract.py",
     "tests/models/test_loading.py",
     "tests/ops/test_eager_paths.py",

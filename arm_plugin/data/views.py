@@ -21,7 +21,7 @@ from arm_plugin.ops.gather import roll
 KINDS = ("circular", "crop", "subpixel")
 SMALL_INPUT = 64  # up to here a crop may leave the picture, as in the APS paper on CIFAR-10
 _STRIDE = 32
-_MOST_WASTE = 4  # past this many times the window's area, a picture is not resized in whole
+_MOST_WASTE = 8  # past this many times the window's area, a picture is not resized in whole
 
 
 class Shift(NamedTuple):

@@ -108,7 +108,8 @@ def _rebuilds(predictor: Predictor, origin: dict[str, Any], saved: dict[str, Any
             original = copy.deepcopy(predictor).cpu().float().eval()
             found, expected = (tree_flatten(each(noise))[0] for each in (twin, original))
         for ours, theirs in zip(found, expected, strict=True):
-            tolerance = 1e-4 * theirs.abs().max().item() if theirs.numel() else 0
+            is_measured = theirs.is_floating_point() and theirs.numel()
+            tolerance = 1e-4 * theirs.abs().max().item() if is_measured else 0
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0, equal_nan=True)
     except Exception:  # whatever stands in the way, the file then asks for the user's module
         return False

@@ -23,6 +23,7 @@ from arm_plugin.data.views import ShiftedViews
 from arm_plugin.errors import UsageError
 from arm_plugin.training.console import say
 
+_IMAGENET_CLASSES = 1000
 _STEPS_IN_AN_EPOCH = 4  # at least, where the images allow it
 _WARM_UP_SHARE = 0.1
 _HEAD_IMAGES = 2000  # at most, for the head's start
@@ -44,7 +45,9 @@ def fit(config: Config, chosen: Collection[str] = ()) -> list[str]:
     )
     if len(set(images.labels.tolist())) < 2:
         raise UsageError(f"{data.data_root} has images of one class. Give each class a folder.")
-    config.model.backbone.setdefault("num_classes", len(images.classes))
+    is_inherited = config.model.backbone.get("num_classes") in (None, _IMAGENET_CLASSES)
+    if is_inherited and "model.backbone.num_classes" not in chosen:
+        config.model.backbone.num_classes = len(images.classes)
 
     each_rank, usual = len(images) // get_world_size(), loader.batch_size
     if "train_dataloader.batch_size" not in chosen:
@@ -69,8 +72,9 @@ def fit(config: Config, chosen: Collection[str] = ()) -> list[str]:
         )
     is_small = loader.batch_size < settings.least_batch_for_norms
     config.default_hooks["fine_tuning"] = dict(type="FineTuningHook", freezes_norms=is_small)
+    epochs = config.train_cfg.max_epochs
     return [
-        f"Fitted to the data: {config.train_cfg.max_epochs} epochs in batches of "
+        f"Fitted to the data: {epochs} epoch{'s' * (epochs != 1)} in batches of "
         f"{loader.batch_size}, at a rate of {optimizer.lr:.2g}, and "
         f"{config.optim_wrapper.head_lr_mult} times that for the head."
     ]

@@ -233,7 +233,10 @@ def test_a_stem_for_other_input_channels_stays_new(tmp_path, logged):
         (lambda: build("mmseg", "DeiTARM").state_dict(), "a ViT in mmseg's layout"),
         (lambda: {"features.0.weight": torch.ones(1)}, "no Swin, ViT or ResNet.*features.0"),
         (lambda: build_timm("SwinARM", embed_dim=16).state_dict(), "timm's layout.*other shapes"),
-        (lambda: build_timm("SwinARM", depths=(2, 2, 1, 2)).state_dict(), "lack stages.2.blocks.1"),
+        (
+            lambda: build_timm("SwinARM", depths=(2, 2, 1, 2)).state_dict(),
+            "lacks stages.2.blocks.1",
+        ),
         (lambda: build_timm("SwinARM", arm_blocks=1).state_dict(), "ARM weights do not fit"),
         (lambda: dict(list(build("mmdet", "SwinARM").state_dict().items())[:12]), "mmdet's.*lack"),
     ],
