@@ -16,6 +16,7 @@ from arm_plugin import audit, load, save
 from arm_plugin.auditing import Report
 from arm_plugin.checkpoints.files import read_about, read_weights
 from arm_plugin.checkpoints.hosts import convert
+from arm_plugin.cli.main import main
 from arm_plugin.errors import CheckpointError, UsageError
 from arm_plugin.legacy import MOVED
 from tests.stored import OPTIONS, pictures, plain_network
@@ -23,6 +24,7 @@ from tests.training.commands import command
 
 FOLDER = Path(__file__).parent / "stored/format_1"
 PICKLES = FOLDER.parent / "pickles_1"
+SAVED = FOLDER.parent / "saved_1"
 PICKLED_LOGITS = json.loads((PICKLES / "logits.json").read_text())
 
 
@@ -87,6 +89,23 @@ def test_files_of_a_later_release_ask_for_an_upgrade(tmp_path):
     save_file({"weight": torch.ones(1)}, path, {"arm_plugin": '{"saved": {"format": 2}}'})
     with pytest.raises(CheckpointError, match="format 2. Upgrade"):
         load(path)
+
+
+@pytest.mark.parametrize("name", ["added_arm", "resnet_aps", "own_locked"])
+def test_a_saved_model_gives_the_logits_that_it_gave(name):
+    own = [plain_network()] * name.startswith("own")
+    predictor = load(*own, SAVED / f"{name}.safetensors")
+    expected = torch.tensor(json.loads((SAVED / "logits.json").read_text())[name])
+    torch.testing.assert_close(predictor(pictures()[:2]), expected, atol=1e-4, rtol=0)
+    assert predictor.classes == ["a", "b", "c"]
+
+
+def test_predictions_keep_their_keys_and_their_meaning(monkeypatch, tmp_path):
+    monkeypatch.chdir(SAVED)
+    main(["predict", "resnet_aps.safetensors", "picture.png", "--json", str(tmp_path / "a.json")])
+    repeated = leaves(json.loads((tmp_path / "a.json").read_text()))
+    for path, value in leaves(json.loads(Path("predictions.json").read_text())).items():
+        assert repeated[path] == pytest.approx(value, abs=1e-4) or path == "/version", path
 
 
 def unpickled(name):

@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from arm_plugin.openmmlab.predictor import Predictor
 from mmdet.apis import inference_detector, init_detector
 from mmseg.apis import inference_model, init_model
 from torch.testing import assert_close
 
 from arm_plugin.cli.main import main
-from arm_plugin.openmmlab.predictor import Predictor
 from arm_plugin.training.config import sections
 from tests.openmmlab.small import narrowed, trained
 

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from arm_plugin.openmmlab.predictor import Predictor
 from mmdet.apis import inference_detector, init_detector
 from mmdet.models import BaseDetector
 from mmdet.registry import MODELS
@@ -14,7 +15,6 @@ from torch.testing import assert_close
 from torchvision.ops import masks_to_boxes
 
 from arm_plugin import GridLock
-from arm_plugin.openmmlab.predictor import Predictor
 from arm_plugin.training import launch
 from arm_plugin.training.config import sections
 from tests.openmmlab.small import narrowed, trained

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from arm_plugin.openmmlab.predictor import Predictor
 from mmdet.evaluation import CocoMetric
 from mmdet.models import MaskRCNN
 from mmengine.dataset import InfiniteSampler
@@ -14,7 +15,6 @@ from PIL import Image
 
 from arm_plugin import GridLock
 from arm_plugin.counting import compare
-from arm_plugin.openmmlab.predictor import Predictor
 from tests.openmmlab.small import narrowed
 from tests.openmmlab.test_runs import DEIT_UPERNET, MASK_RCNN, UPERNET, written
 from tests.pretend_gpu import DEVICE, pretend_gpu
