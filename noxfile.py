@@ -43,6 +43,7 @@ def tests(session: nox.Session) -> None:
     tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
     _install(session, *tools, extras=("train", "audit", "export", "huggingface"))
     session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
+    session.install("segmentation-models-pytorch")
     if not session.posargs:
         session.run("mypy")
     _pytest(session, [])

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from arm_plugin.ops.modes import TABLES
+
 DEVICE = "meta"
 aten = torch.ops.aten
 _MAY_MIX = (aten.copy_.default, aten._to_copy.default, aten.index.Tensor, aten.index_put_.default)
@@ -80,5 +82,14 @@ class _Literals(TorchFunctionMode):
 @contextmanager
 def pretend_gpu():
     """Yields an object that counts the `convolutions` on the device."""
-    with _Literals(), _Operations() as operations:
-        yield operations
+    _forget_tables()  # those of the real meta device hold no values
+    try:
+        with _Literals(), _Operations() as operations:
+            yield operations
+    finally:
+        _forget_tables()
+
+
+def _forget_tables():
+    for table in TABLES:
+        table.cache_clear()

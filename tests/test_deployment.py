@@ -24,6 +24,7 @@ KINDS = {
     "resnet_aps": lambda: ours("bottleneck"),
     "cifar_aps": lambda: ours("cifar", blur=3),
     "authors_aps": lambda: ours("basic", aps_select="authors", blur=3),
+    "image_aps": lambda: ours("basic", aps_select="image"),
     "l1_aps": lambda: ours("cifar", blur=3, aps_criterion="l1"),
     "swin_aps": lambda: ours("swin_arm_aps", **SWIN),
     "deit_aps": lambda: ours("deit_aps", **DEIT),
@@ -80,7 +81,7 @@ def test_autocast_on_activations_whose_squares_overflow_float16(kind, dtype, cho
     with torch.autocast("cpu", dtype):
         logits = model(x)
     # An overflow would tie all phases, and a tie gives finite logits too.
-    assert bool(choices) == (kind in INVARIANT)
+    assert bool(choices) == (kind in INVARIANT and kind != "image_aps")
     for maps, stride, criterion, found in choices:
         assert found.tolist() == [list(reference.best_phase(m, stride, criterion)) for m in maps]
     logits.float().mean().backward()

@@ -70,6 +70,7 @@ _TABLES = [
             _resnet("lpf3", "LPF-3", blur=3),
             _resnet("aps", "APS", model_name=_APS),
             _resnet("aps-input", "APS, on the input", model_name=_APS, aps_select="input"),
+            _resnet("aps-image", "APS, one choice", model_name=_APS, aps_select="image"),
             _resnet("aps3", "APS-3", model_name=_APS, blur=3),
         ],
         ("depth", "lock"),

@@ -1,4 +1,4 @@
-"""Adds APS to any convolutional classifier, by one rule for "a block that downsamples".
+"""Adds APS to any convolutional network: by `anchoring`, or for each block that downsamples.
 
 Such a block is the outermost module that shrinks a map in a single step, on however many parallel
 branches. It chooses a phase from its input, moves the input there, and runs its own code. A plain
@@ -9,20 +9,17 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch.fx
-from timm.layers import BlurPool2d, to_2tuple
 from torch import Tensor, nn
 
-from arm_plugin.adapters import record, tracing
+from arm_plugin.adapters import anchoring, padding, record, tracing
 from arm_plugin.adapters.guards import restore_tables_on_load
 from arm_plugin.adapters.options import only_options
-from arm_plugin.adapters.resnet import set_padding
-from arm_plugin.adapters.swapping import become, extend
+from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError, is_integer
+from arm_plugin.layers.anchored import Anchored
 from arm_plugin.layers.aps import (
     APSOptions,
-    SampledMaxPool2d,
     Sampler,
-    SamplingOptions,
     StemConv2d,
     select_block_phase,
 )
@@ -32,55 +29,95 @@ torch.fx.wrap("roll")
 
 Model = TypeVar("Model", bound=nn.Module)
 Block = tuple[str, int, bool]  # a name, a stride, and whether it reads a learned map
-_PROBE_SIDE = 128
+_PROBE_SIDE, _LARGEST_PROBE = 128, 512
 
 
 def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any) -> Model:
-    """Make a convolutional classifier exactly invariant to circular shifts, in place.
+    """Make a convolutional network exact under circular shifts, in place.
 
-    Its weights and keys are kept. Its outputs change: it now pads circularly.
+    A classifier's logits then stay the same, and maps move along with the picture. The weights and
+    keys are kept. The outputs change, because the model now pads circularly.
 
     Args:
-        model: Such as timm's or torchvision's ResNet or ResNeXt, or timm's ConvNeXt, RegNet or
-            MobileNetV2.
+        model: Such as a ResNet, ConvNeXt, RegNet or MobileNetV2, a U-Net, an FPN, or a backbone.
         input_size: The probe's (channels, height, width), for a model that needs a certain one.
-        options: `aps_criterion`.
+        options: `aps_select` is "input" (the default for classifiers) or "image" (for maps).
+            `aps_criterion` serves the first.
 
     Raises:
-        UsageError: The result would not be invariant. The model is then unchanged.
+        UsageError: The result would not be exact. The model is then unchanged.
     """
     chosen = _read_options(model, options)
     size = _probe_size(model, input_size)
     twin = tracing.stand_in(model)
-    blocks = list(_blocks(twin, "", tracing.shrinkage(twin, size), size[1:]))
-    _convert(twin, blocks, chosen)
-    if fault := tracing.find_fault(twin, size):
-        uneven = size[1] % 32 or size[2] % 32
-        hint = "The total stride must divide input_size." if uneven else "GridLock takes any model."
-        raise UsageError(
-            f"add_aps cannot make {type(model).__name__} exactly invariant at {size[1]}×{size[2]}, "
-            f"and has left it unchanged: {fault}. {hint}"
-        )
-    _convert(model, blocks, chosen)
+    stride, is_dense = tracing.outline(twin, size)
+    is_once = is_dense or anchoring.is_anchored(model)
+    if options.get("aps_select", "image" if is_once else "input") == "image":
+        while input_size is None and 2 * stride > size[1] == size[2] < _LARGEST_PROBE:
+            size = (size[0], 2 * size[1], 2 * size[2])  # a shift by the stride must show
+            stride = tracing.outline(twin, size)[0]
+        _choose_once(model, twin, size, stride, is_dense)
+    else:
+        blocks = list(_blocks(twin, "", tracing.shrinkage(twin, size), size[1:]))
+        _convert(twin, blocks, chosen)
+        if fault := tracing.find_fault(twin, size):
+            raise _refusal(model, size, fault)
+        _convert(model, blocks, chosen)
     restore_tables_on_load(model)
     record.note(model, "add_aps", dict(options, input_size=size))
     return model
+
+
+def _choose_once(
+    model: nn.Module, twin: nn.Module, size: tracing.Size, stride: int, is_dense: bool
+) -> None:
+    if isinstance(model, Anchored) or (anchoring.is_anchored(model) and not is_dense):
+        return
+    if criteria(model) or any(
+        getattr(each, "total_stride", 1) > 1
+        for each in model.modules()
+        if isinstance(each, Sampler)
+    ):
+        raise UsageError(
+            'This model has APS already, in its layers. For aps_select="image" or for maps that '
+            "line up with the picture, convert a model that has none."
+        )
+    if 2 * stride > min(size[1:]):
+        raise UsageError(f"input_size={size} must be at least twice the total stride, {stride}.")
+    plan = anchoring.plan(twin, size, stride, is_dense)
+    if isinstance(plan, str):
+        raise _refusal(model, size, plan)
+    padding.wrap_all(model)
+    plan.apply(model)
+
+
+def _refusal(model: nn.Module, size: tracing.Size, fault: str) -> UsageError:
+    uneven = size[1] % 32 or size[2] % 32
+    hint = "The total stride must divide input_size." if uneven else "GridLock takes any model."
+    return UsageError(
+        f"add_aps cannot make {type(model).__name__} exactly invariant at {size[1]}×{size[2]}, "
+        f"and has left it unchanged: {fault}. {hint}"
+    )
 
 
 def _read_options(model: nn.Module, arguments: dict[str, Any]) -> APSOptions:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise UsageError(f"add_aps needs an eager torch module, not {type(model).__name__}.")
     options = only_options(APSOptions, {"aps_select": "input", **arguments})
-    for name, value in dict(aps_select="input", blur=1, padding_mode="circular").items():
-        if getattr(options, name) != value:
+    offered = dict(aps_select=("input", "image"), blur=(1,), padding_mode=("circular",))
+    for name, values in offered.items():
+        if getattr(options, name) not in values:
             raise UsageError(
-                f"add_aps offers only {name}={value!r}. resnet18_aps and its kin take "
-                f"{name}={arguments[name]!r}, and load the same weights."
+                f"add_aps offers only {name}={' or '.join(map(repr, values))}. resnet18_aps and "
+                f"its kin take {name}={arguments[name]!r}, and load the same weights."
             )
-    if "aps_criterion" in arguments and (other := criteria(model) - {options.aps_criterion}):
+    other = criteria(model) - {options.aps_criterion} if "aps_criterion" in arguments else None
+    had = f"aps_criterion={min(other)!r}" if other else ""
+    if arguments.get("aps_select") == "input" and anchoring.is_anchored(model):
+        had = "aps_select='image'"
+    if had:
         raise UsageError(
-            f"This model has APS already, with aps_criterion={min(other)!r}. For "
-            f"{options.aps_criterion!r}, convert a model that has none."
+            f"This model has APS already, with {had}. For another, convert a model that has none."
         )
     return options
 
@@ -90,6 +127,7 @@ def criteria(model: nn.Module) -> set[str]:
     found = {
         each.criterion if isinstance(each, Sampler) else getattr(each, "aps_criterion", "none")
         for each in model.modules()
+        if getattr(each, "select", None) != "image"
     }
     return found - {"none"}
 
@@ -131,46 +169,19 @@ def _convert(model: nn.Module, blocks: list[Block], options: APSOptions) -> None
     for name, stride, learned in blocks:
         block: Any = model.get_submodule(name)
         sampler = Sampler(stride, options, learned).train(block.training)
-        if type(block) is nn.Conv2d and _pads_with_numbers(block):
+        if type(block) is nn.Conv2d and padding.pads_with_numbers(block):
             extend(block, StemConv2d).sampler = sampler
             block.padding_mode = "circular"
-        elif _is_centred_max_pool(block):
-            _sample_pool(block, sampler)
+        elif padding.is_centred_max_pool(block):
+            padding.sample_pool(block, sampler)
         else:
             # Plain attributes: some blocks call every child that they have, in order.
             block.aps_stride, block.aps_criterion = stride, options.aps_criterion
             block.aps_learned = learned
             block.register_forward_pre_hook(_move_to_phase)
-    for layer in list(model.modules()):
-        if _is_centred_max_pool(layer):
-            stride = to_2tuple(layer.stride)[0]
-            _sample_pool(layer, Sampler(stride, SamplingOptions()).train(layer.training))
-        elif isinstance(layer, BlurPool2d):
-            layer.pad_mode = "circular"
-        elif isinstance(layer, nn.Conv2d) and layer.padding not in ("valid", (0, 0)):
-            layer.padding_mode = "circular"
-            if _pads_with_numbers(layer):
-                set_padding(layer, "circular")
+    padding.wrap_convolutions(model)
 
 
 def _move_to_phase(block: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
     phase = select_block_phase(inputs[0], block.aps_stride, block.aps_criterion, block.aps_learned)
     return (roll(inputs[0], -phase),)
-
-
-def _pads_with_numbers(conv: nn.Conv2d) -> bool:
-    return not isinstance(conv.padding, str)
-
-
-def _is_centred_max_pool(layer: Any) -> bool:
-    if type(layer) is not nn.MaxPool2d or layer.return_indices:
-        return False
-    size, stride = to_2tuple(layer.kernel_size)[0], to_2tuple(layer.stride)[0]
-    found = [to_2tuple(n) for n in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)]
-    is_plain = found == [to_2tuple(n) for n in (size, stride, size // 2, 1)]
-    return is_plain and size % 2 == 1 and not (layer.ceil_mode and stride > 1)
-
-
-def _sample_pool(pool: Any, sampler: Sampler) -> None:
-    become(pool, SampledMaxPool2d)
-    pool.kernel_size, pool.sampler = to_2tuple(pool.kernel_size)[0], sampler

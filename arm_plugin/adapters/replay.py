@@ -8,6 +8,7 @@ from torch import nn
 from arm_plugin.adapters import aps, arm
 from arm_plugin.adapters.record import Step, recorded
 from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.layers.anchored import Anchored
 from arm_plugin.layers.aps import Sampler
 
 METHODS: dict[str, Callable[..., Any]] = dict(add_arm=arm.add_arm, add_aps=aps.add_aps)
@@ -63,4 +64,6 @@ def sampling(model: nn.Module) -> dict[str, list[Any]]:
             found[name] = [each.stride, each.blur, each.select, each.criterion, each.blur_border]
         elif hasattr(each, "aps_criterion"):
             found[name] = [each.aps_criterion]
+        elif isinstance(each, Anchored):
+            found[name] = [each.aps_stride, "image", each.aps_frames]
     return found

@@ -47,6 +47,16 @@ def follows_authors(options: SamplingOptions) -> bool:
     return getattr(options, "aps_select", None) == "authors"
 
 
+def chooses_once(options: SamplingOptions) -> bool:
+    return getattr(options, "aps_select", None) == "image"
+
+
+def choose_in(conv: Any, options: SamplingOptions, total_stride: int) -> None:
+    """Let the convolution that reads the picture make the network's one choice."""
+    sampler = Sampler(conv.stride[0], options, total_stride=total_stride)
+    extend(conv, StemConv2d).sampler = sampler.train(conv.training)
+
+
 def stem_pool(options: SamplingOptions) -> SampledMaxPool2d:
     size = 2 if follows_authors(options) else 3
     return SampledMaxPool2d(size, Sampler(2, options, learned=True))
@@ -62,6 +72,11 @@ def resample_resnet(model: ResNet, options: SamplingOptions, scores_sharp: bool 
         _resample_stem(model.maxpool, "0", "2", options)
     elif isinstance(model.maxpool, nn.MaxPool2d):
         model.maxpool = stem_pool(options)
+    if chooses_once(options):
+        first = model.conv1[0] if isinstance(model.conv1, nn.Sequential) else model.conv1
+        choose_in(first, options, int(model.feature_info[-1]["reduction"]))
+        if options.blur == 1:
+            return  # the host's own blocks will do
     for block in list(model.modules()):
         if isinstance(block, BasicBlock) and block.stride > 1:
             resample_block(extend(block, SampledBasicBlock), block.conv1, options, scores_sharp)

@@ -38,7 +38,9 @@ def combined(first: Any, second: Any) -> Any:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_combined, (first, second), self.__dict__
 
-    return type(first.__name__, (first, second), {"__reduce_ex__": reduce})
+    host = second if first.__module__.startswith("arm_plugin.layers.") else first
+    members = {"__reduce_ex__": reduce, "__module__": host.__module__}  # `save` reads the library
+    return type(host.__name__, (first, second), members)
 
 
 def _new_combined(first: type, second: type) -> Any:

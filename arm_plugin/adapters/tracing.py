@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_flatten
 
 from arm_plugin.errors import UsageError
+from arm_plugin.layers.anchored import is_map
 
 Size = tuple[int, ...]
 _TOLERANCE = 1e-4  # of a tensor's largest value
@@ -65,22 +67,48 @@ def _has_stride(layer: nn.Module) -> bool:
     return getattr(layer, "stride", None) not in (None, 1, (1, 1))
 
 
-def find_fault(model: nn.Module, input_size: Size) -> str | None:
-    """Say what a circular shift first changes by more than moving it, if anything."""
+def outline(model: nn.Module, input_size: Size) -> tuple[int, bool]:
+    """The model's total stride, and whether it returns a map."""
+    sides = [input_size[1]]
+
+    def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        for maps in _tensors(output) if not name or hasattr(module, "kernel_size") else ():
+            # One cell is a global pool's work, unless a stride has led there.
+            if maps.dim() == 4 and (is_map(maps) or (_has_stride(module) and sides[-1] <= 4)):
+                sides.append(maps.shape[2])
+
+    output = _run(model, _pictures(input_size, []), lambda *_: None, note)
+    strides = (input_size[1] // side for side in sides if input_size[1] % side == 0)
+    return math.lcm(*strides), any(map(is_map, _tensors(output)))
+
+
+def find_fault(model: nn.Module, input_size: Size, stride: int | None = None) -> str | None:
+    """Say what a circular shift first changes by more than moving it, if anything.
+
+    With a `stride`, only its multiples are tried, and the result may hold maps that move along.
+    """
     # A stride below a total of 2ⁿ shows only under a shift of 2ⁿ.
-    shifts = [2**power for power in range(math.ceil(math.log2(min(input_size[1:]))))]
+    least = stride or 1
+    shifts = [least << power for power in range(math.ceil(math.log2(min(input_size[1:]) / least)))]
     pictures = _pictures(input_size, shifts)
     faults: list[str] = []
     running: list[str] = []
+    wrapped: list[Tensor] = []  # these hold some pixels twice, and other ones after a shift
+
+    def differs(value: Any) -> bool:
+        maps = [each for each in _tensors(value) if not any(each is own for own in wrapped)]
+        return not _alike(maps, len(pictures), in_any_order=True)
 
     def before(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if running and not faults and not _alike(inputs, len(pictures), in_any_order=True):
+        if running and not faults and differs(inputs):
             faults.append(f"the code of {running[-1]}, before it calls {name},")
         running.append(f"{name or 'the model'} ({type(module).__name__})")
 
     def after(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         title = running.pop()
-        if not faults and not _alike(output, len(pictures), in_any_order=True):
+        if isinstance(module, nn.CircularPad2d):
+            wrapped.append(output)
+        if not faults and differs(output):
             faults.append(title)
 
     output = _run(model, pictures, before, after)
@@ -88,9 +116,25 @@ def find_fault(model: nn.Module, input_size: Size) -> str | None:
         return "its result holds no tensor with a row for each image"
     if faults:
         return f"{faults[0]} changes under a circular shift"
-    if not _alike(output, len(pictures), in_any_order=False):
-        return "its result is a map, which would move with each choice of phase (use a classifier)"
+    if stride is None:
+        is_still = _alike(output, len(pictures), in_any_order=False)
+        return None if is_still else 'its result is a map, which needs aps_select="image"'
+    for part in tree_flatten(output)[0]:
+        if not isinstance(part, Tensor | int | float | str | None):
+            return f"its result holds a {type(part).__name__}, in which no map can be moved back"
+        if not _alike(_unshifted(part, shifts, input_size), len(pictures), in_any_order=False):
+            return "its result is neither logits nor (B, …, h, w) maps of the picture"
     return None
+
+
+def _unshifted(output: Any, shifts: list[int], input_size: Size) -> Any:
+    if not is_map(output):
+        return output
+    if not output.is_floating_point():
+        return None  # rounding may change a label
+    scales = [cells / side for cells, side in zip(output.shape[-2:], input_size[1:], strict=True)]
+    pairs = zip(output, [0, *shifts, 0], strict=False)
+    return torch.stack([each.roll([-round(s * n) for n in scales], (-2, -1)) for each, s in pairs])
 
 
 def _pictures(input_size: Size, shifts: list[int]) -> Tensor:

@@ -57,7 +57,8 @@ def backbone_conflicts(configured: Mapping[str, Any], about: Mapping[str, Any]) 
 def _in_full(backbone: Mapping[str, Any]) -> dict[str, Any]:
     """With our defaults spelt out. Of a host's backbone, only its type and our options count."""
     if "model_name" not in backbone:
-        defaults = OUR_OPTIONS | dict(aps_select="input", padding_mode="zeros")
+        padding = "circular" if backbone.get("aps_select") == "image" else "zeros"
+        defaults = OUR_OPTIONS | dict(aps_select="input", padding_mode=padding)
         own = {key: backbone.get(key, value) for key, value in defaults.items()}
         return own | {"type": type_name(backbone.get("type"))}
     name = backbone["model_name"]

@@ -8,6 +8,7 @@ import torch.fx
 from torch import Tensor, nn
 
 from arm_plugin.errors import check_choice, check_integer
+from arm_plugin.ops.anchor import circular_phase
 from arm_plugin.ops.phase import (
     CRITERIA,
     select_level_phase,
@@ -16,6 +17,7 @@ from arm_plugin.ops.phase import (
 )
 from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase, subsample
 
+torch.fx.wrap("circular_phase")
 torch.fx.wrap("conv_at_phase")
 torch.fx.wrap("max_pool_at_phase")
 torch.fx.wrap("select_phase")
@@ -48,7 +50,7 @@ class APSOptions(SamplingOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("aps_criterion", self.aps_criterion, CRITERIA)
-        check_choice("aps_select", self.aps_select, ("input", "output", "authors"))
+        check_choice("aps_select", self.aps_select, ("input", "output", "authors", "image"))
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Sampler(nn.Module):
     The APS authors score before the blur in their CIFAR networks, for which `scores_sharp` is set,
     and after it in their ImageNet network. Only ``aps_select="authors"`` heeds that.
 
+    With ``aps_select="image"`` only the network's first sampler chooses, for its `total_stride`.
+
     >>> x = torch.tensor([[[[1.0, 2.0], [9.0, 3.0]]]])
     >>> Sampler(2, APSOptions())(x)
     (tensor([[[[9.]]]]), tensor([[1, 0]]))
@@ -89,10 +93,12 @@ class Sampler(nn.Module):
         options: SamplingOptions,
         learned: bool = False,
         scores_sharp: bool = False,
+        total_stride: int = 1,
     ) -> None:
         super().__init__()
         check_integer("stride", stride, 1)
         self.stride = stride
+        self.total_stride = total_stride
         self.learned = learned
         self.blur = int(options.blur)
         self.padding_mode = options.padding_mode
@@ -106,12 +112,15 @@ class Sampler(nn.Module):
         self.layer_stride = 1 if self.dense else stride
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        older = dict(scores_sharp=False, blur_border=state["padding_mode"])  # pickles lack these
+        # Earlier pickles lack these.
+        older = dict(scores_sharp=False, blur_border=state["padding_mode"], total_stride=1)
         super().__setstate__(older | state)
 
     def input_phase(self, x: Tensor) -> Optional[Tensor]:
         if self.select == "input":
             return select_block_phase(x, self.stride, self.criterion, self.learned)
+        if self.select == "image" and self.total_stride > 1:
+            return circular_phase(x, self.total_stride)
         return None
 
     def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> tuple[Tensor, Optional[Tensor]]:

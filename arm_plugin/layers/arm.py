@@ -87,9 +87,9 @@ class BankFilter(nn.Module):
         """(B, H, W, size²): each position's mix of the bank."""
         # (n, B·H·W): a softmax over so short a last dimension would not be vectorised.
         logits = torch.addmm(self.estimator_bias[:, None], self.estimator_weight, x.flatten(0, 2).T)
-        gaussians = self.bank.shape[0] - self.dog_count
+        parts = logits.split([self.bank.shape[0] - self.dog_count, self.dog_count])
         # Gaussians sum to 1 and DoGs to 0, so every mix leaves a constant map as it is.
-        mix = torch.cat([logits[:gaussians].softmax(0), logits[gaussians:].tanh()])
+        mix = torch.cat([parts[0].softmax(0), parts[1].tanh()])
         taps = self.size * self.size
         return (mix.T @ self.bank.flatten(1)).view(x.shape[0], x.shape[1], x.shape[2], taps)
 

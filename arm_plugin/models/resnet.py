@@ -7,6 +7,7 @@ from timm.models._features import feature_take_indices
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
+from arm_plugin.adapters.anchoring import choose_around
 from arm_plugin.adapters.guards import guard_loading
 from arm_plugin.adapters.options import pop_options
 from arm_plugin.adapters.resnet import follows_authors, resample_resnet
@@ -147,7 +148,10 @@ def _create(
 ) -> nn.Module:
     kwargs = _SIZES[name.partition("_")[0]] | kwargs
     feature_cfg = dict(out_indices=tuple(range(len(kwargs["layers"]) + 1)))
-    return build(model_class, name, pretrained, feature_cfg=feature_cfg, **kwargs)
+    model = build(model_class, name, pretrained, feature_cfg=feature_cfg, **kwargs)
+    if not isinstance(model, model_class):  # features_only, whose maps must be moved back
+        choose_around(model)
+    return model
 
 
 @register_model

@@ -31,18 +31,36 @@ from arm_plugin.adapters.swapping import extend
 from arm_plugin.checkpoints import layouts
 from arm_plugin.layers.arm import ARMOptions
 from arm_plugin.models.registration import build, stock_cfgs
+from arm_plugin.ops.modes import cached_table, keeps_tables
 
 
 @torch.fx.wrap
 def shifted_window_mask(x: Tensor, window: tuple[int, int], shift: tuple[int, int]) -> Tensor:
     """The (windows, N, N) bias that keeps the wrapped parts of a rolled (B, H, W, …) map apart."""
     height, width = x.shape[1] + -x.shape[1] % window[0], x.shape[2] + -x.shape[2] % window[1]
-    wrapped_rows = torch.arange(height, device=x.device) >= height - shift[0]
-    wrapped_columns = torch.arange(width, device=x.device) >= width - shift[1]
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if keeps_tables(x):
+            return _cached_mask(height, width, tuple(window), tuple(shift), x.dtype, x.device)
+    return _mask(height, width, window, shift, x.dtype, x.device)
+
+
+def _mask(
+    height: int,
+    width: int,
+    window: tuple[int, int],
+    shift: tuple[int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    wrapped_rows = torch.arange(height, device=device) >= height - shift[0]
+    wrapped_columns = torch.arange(width, device=device) >= width - shift[1]
     rows = wrapped_rows.long().view(-1, 1, window[0], 1)
     columns = wrapped_columns.long().view(1, -1, 1, window[1])
     region = (2 * rows + columns).view(-1, window[0] * window[1])
-    return (region[:, :, None] != region[:, None, :]).to(x.dtype) * -100.0
+    return (region[:, :, None] != region[:, None, :]).to(dtype) * -100.0
+
+
+_cached_mask = cached_table(_mask)
 
 
 class AnySizeMerging(PatchMerging):

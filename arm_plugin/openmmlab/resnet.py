@@ -1,5 +1,6 @@
 """APS in the ResNet of mmdet and of mmseg, with outputs that are registered to the image."""
 
+import math
 from typing import Any
 
 from mmengine.model import BaseModule, Sequential
@@ -18,7 +19,7 @@ from arm_plugin.errors import UsageError
 from arm_plugin.layers.aps import APSOptions, PhaseConv2d, Sampler
 from arm_plugin.layers.grid import SamplingGrid
 from arm_plugin.openmmlab.backbone import Backbone, run_block
-from arm_plugin.ops.gather import gather
+from arm_plugin.ops.gather import gather, pad
 
 
 def _convolve(conv: Any, x: Tensor, phase: Tensor | None, lead: int) -> Tensor:
@@ -77,7 +78,10 @@ class SampledStage(Sequential):
 
 
 class ResNetAPSBackbone(Backbone):
-    """Takes the host's arguments and those of `APSOptions`. It pads with zeros by default."""
+    """Takes the host's arguments and those of `APSOptions`.
+
+    It pads with zeros by default, unless `aps_select` is "image".
+    """
 
     block_classes: tuple[type[nn.Module], ...]
     family = "ResNet"
@@ -86,7 +90,8 @@ class ResNetAPSBackbone(Backbone):
     may_be_unused = r"fc\."
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs = {"aps_select": "input", "padding_mode": "zeros", **kwargs}
+        usual = "circular" if kwargs.get("aps_select") == "image" else "zeros"
+        kwargs = {"aps_select": "input", "padding_mode": usual, **kwargs}
         options = pop_options(APSOptions, kwargs)
         if follows_authors(options):
             kwargs.setdefault("zero_init_residual", False)
@@ -99,7 +104,12 @@ class ResNetAPSBackbone(Backbone):
             raise UsageError(f"avg_down needs strides of 1 or 2, not {self.strides}.")
         self.padding_mode = options.padding_mode
         set_padding(self, options.padding_mode)
-        self.stem_sampler = Sampler(2, options, learned=options.aps_select != "input")
+        self.stem_sampler = Sampler(
+            2,
+            options,
+            learned=options.aps_select != "input",
+            total_stride=4 * math.prod(self.strides[: self.num_stages]),
+        )
         set_stride(self._stem_layers()[0], self.stem_sampler.layer_stride)
         self.maxpool = stem_pool(options)
         block_class = next(each for each in self.block_classes if issubclass(each, self.block))
@@ -113,7 +123,11 @@ class ResNetAPSBackbone(Backbone):
         grid = SamplingGrid(x)
         conv, norm, activation, *deep_stem = self._stem_layers()
         phase = self.stem_sampler.input_phase(x)
-        x, output_phase = self.stem_sampler(activation(norm(_convolve(conv, x, phase, 2))))
+        # A phase of either sign, from the one choice, leaves `_convolve` no lead to work with.
+        is_moved = self.stem_sampler.select == "image" and not isinstance(conv, PhaseConv2d)
+        x = pad(x, phase, [0, 0], "zeros") if is_moved else x
+        x = _convolve(conv, x, None if is_moved else phase, 2)
+        x, output_phase = self.stem_sampler(activation(norm(x)))
         grid.follow(self.stem_sampler, output_phase if phase is None else phase)
         for layer in deep_stem:
             x = layer(x)

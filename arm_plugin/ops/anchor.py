@@ -4,41 +4,107 @@ import torch
 from torch import Tensor
 
 from arm_plugin.ops.gather import gather
-
-_LARGEST_SCALE = 8
-_RIM_PER_SCALE = 3
+from arm_plugin.ops.phase import best_pixel, quantised
 
 
 def find_anchor(images: Tensor) -> Tensor:
     """The (B, 2) row and column of the strongest blob or corner of each (C, H, W) picture.
 
-    The score is the determinant of the Hessian, which is 0 along a straight edge. Each score
-    comes from the same additions wherever it lies, and none reads beyond the picture.
+    No score reads beyond the picture.
     """
-    side, scale = min(images.shape[2:]), _LARGEST_SCALE
-    if side < 3:
+    if min(images.shape[2:]) < 3:
         return torch.zeros(images.shape[0], 2, dtype=torch.long, device=images.device)
-    while scale > 1 and 16 * scale > side:
-        scale //= 2
+    scale = _scale(images)
     planes = images.detach().float().unbind(1)
     grey = planes[0]
     for index, plane in enumerate(planes[1:]):  # unequal weights, so that hue alone shows too
-        grey = grey + plane * 0.5 ** (index % 2) * 0.75
+        grey = grey + plane * (0.5 ** (index % 2) * 0.75)
+    score = _blob_scores(grey, scale)
+    # Without a fade, a feature that is just entering the picture would drag the anchor along.
+    score = score * _fade(score, 1, scale)[:, None] * _fade(score, 2, scale)
+    best = score.flatten(1).argmax(1)
+    return torch.stack([best // score.shape[2], best % score.shape[2]], 1) + 3 * scale // 2
+
+
+def circular_phase(images: Tensor, stride: int, frames: bool = False) -> Tensor:
+    """The (B, 2) pixel that a roll must bring to the corner, to put the anchor on the grid.
+
+    The picture counts as a torus here, so the anchor follows every circular shift. Its seam, where
+    opposite edges meet, is taken to be the sharpest line across it, and holds no anchor: a blob
+    there would move with the frame of a crop, and not with the scene.
+
+    The pixel lies within half a `stride` of the corner or, with `frames`, of the seam. All circular
+    shifts of a picture are then rolled into the very same one.
+    """
+    scale, channels = _scale(images), quantised(images)
+    grey = channels[:, 0]
+    for index in range(1, min(images.shape[1], 64)):  # more could overflow
+        grey = grey.add(channels[:, index], alpha=1 + index % 2)
+    size, grey = grey.shape[1:], _wrap(_wrap(grey, 1, 3 * scale - 1), 2, 3 * scale - 1)
+    joins = [
+        _joins(grey[:, : size[0] + 1, : size[1]], 1),
+        _joins(grey[:, : size[0], : size[1] + 1], 2),
+    ]
+    # A score's place is the first pixel that it reads, which lies `centre` before its blob.
+    score, centre = _blob_scores(grey.float(), scale), 3 * scale // 2
+    ramp = (torch.linspace(-1.5, 1.5, 9 * scale, device=images.device).abs() - 0.5).relu() ** 0.25
+    score = score * _seam_fade(joins[0], ramp, scale)[:, :, None]
+    anchor = best_pixel(score * _seam_fade(joins[1], ramp, scale)[:, None], channels)
+    lead = (stride - 1) // 2
+    if not frames:
+        return (anchor + (centre + lead)) % stride - lead
+    ahead = torch.stack([_next_seam(joins[axis], anchor[:, axis] + centre) for axis in (0, 1)], 1)
+    return anchor + centre + (ahead + lead) // stride * stride
+
+
+def _scale(images: Tensor) -> int:
+    scale = 8
+    while scale > 1 and 16 * scale > min(images.shape[2], images.shape[3]):
+        scale = scale // 2
+    return scale
+
+
+def _blob_scores(grey: Tensor, scale: int) -> Tensor:
+    """The determinant of the Hessian of (B, H, W), which is 0 along a straight edge.
+
+    Each score reads a square of 3 × `scale` pixels, by the same additions wherever that lies.
+    """
     width = 1
     while width < scale:  # box sums of `scale` pixels, by doubling
         grey = grey[:, width:] + grey[:, :-width]
         grey = grey[:, :, width:] + grey[:, :, :-width]
         width *= 2
-
     down, across = _step(grey, scale, 1), _step(grey, scale, 2)
     rows = _step(down, scale, 1)[:, :, scale:-scale]
     columns = _step(across, scale, 2)[:, scale:-scale]
-    mixed = _step(_step(grey, 2 * scale, 1), 2 * scale, 2) / 4
-    score = (rows * columns - mixed * mixed).abs()
-    # Without a fade, a feature that is just entering the picture would drag the anchor along.
-    score = score * _fade(score, 1, scale)[:, None] * _fade(score, 2, scale)
-    best = score.flatten(1).argmax(1)
-    return torch.stack([best // score.shape[2], best % score.shape[2]], 1) + 3 * scale // 2
+    mixed = _step(_step(grey, 2 * scale, 1), 2 * scale, 2)
+    return (rows * columns).sub(mixed * mixed, alpha=1 / 16).abs()
+
+
+def _wrap(values: Tensor, dim: int, extra: int) -> Tensor:
+    side = values.shape[dim]
+    return torch.cat([values] * (1 + extra // side) + [values.narrow(dim, 0, extra % side)], dim)
+
+
+def _joins(grey: Tensor, dim: int) -> Tensor:
+    """(B, side): False where a seam lies between a line and the next. The sums are exact."""
+    steps = _step(grey, 1, dim).abs().sum(3 - dim, dtype=torch.long)
+    return steps < steps.amax(1, keepdim=True)
+
+
+def _seam_fade(joins: Tensor, ramp: Tensor, scale: int) -> Tensor:
+    """For each score's place, the least that the `ramp` around it has at a seam."""
+    side, length = joins.shape[1], ramp.shape[0]
+    start = (-3 * scale - 1) % side
+    around = _wrap(joins, 1, start + length)[:, start : start + side + length - 1]
+    return torch.maximum(around.unfold(1, length, 1), ramp).amin(2)
+
+
+def _next_seam(joins: Tensor, start: Tensor) -> Tensor:
+    """How far from `start`, going round, the first line after a seam is."""
+    side = joins.shape[1]
+    distance = (torch.arange(1, side + 1, device=joins.device) - start[:, None]) % side
+    return distance.masked_fill(joins, side).amin(1)
 
 
 def _step(values: Tensor, distance: int, dim: int) -> Tensor:
@@ -49,7 +115,7 @@ def _step(values: Tensor, distance: int, dim: int) -> Tensor:
 def _fade(score: Tensor, dim: int, scale: int) -> Tensor:
     """1 in the middle, where equal scores then go to the first, in every crop alike."""
     inward = torch.arange(score.shape[dim], device=score.device) + 0.5
-    return (torch.minimum(inward, inward.flip(0)) / (_RIM_PER_SCALE * scale)).clamp(max=1) ** 0.25
+    return (torch.minimum(inward, inward.flip(0)) / (3 * scale)).clamp(max=1) ** 0.25
 
 
 def spread(images: Tensor, move: Tensor, size: list[int]) -> Tensor:

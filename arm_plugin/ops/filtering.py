@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arm_plugin.ops.gather import pad
-from arm_plugin.ops.modes import is_eager, triton_ops, uses_triton
+from arm_plugin.ops.modes import is_eager, keeps_tables, triton_ops, uses_triton
 from arm_plugin.ops.neighbours import Geometry, bag_gradients, bag_taps
 
 
@@ -22,15 +22,15 @@ def filter_per_position(
     weights = weights.to(x.dtype)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
         if _suits_bags(x):
-            geometry = (x.shape[:3], size, border, tuple(shift))
+            geometry = (x.shape[:3], size, border, tuple(shift), x.device)
             return _BaggedTaps.apply(x, weights, geometry).view(x.shape)
     return _by_taps(x, weights, size, border, shift)
 
 
 def _suits_bags(x: Tensor) -> bool:
-    is_wide = x.dtype in (torch.float32, torch.float64)
-    fits = is_eager() and x.is_cpu and is_wide and 0 < x.numel() < 1 << 28 and not uses_triton(x)
-    return fits and not torch._C._len_torch_dispatch_stack()  # fake indices must not be cached
+    is_fast = not x.is_cpu or x.dtype in (torch.float32, torch.float64)
+    has_bags = x.is_cpu or x.is_cuda or x.is_meta
+    return has_bags and is_fast and keeps_tables(x) and x.numel() < 1 << 28 and not uses_triton(x)
 
 
 def _by_taps(x: Tensor, weights: Tensor, size: int, border: str, shift: tuple[int, int]) -> Tensor:
@@ -110,6 +110,6 @@ class _BaggedTaps(torch.autograd.Function):
         if is_eager() and not torch.is_grad_enabled():
             return *bag_gradients(grad, x, weights, ctx.geometry), None
         # `embedding_bag` has no second derivative, and no rule for vmap.
-        _, size, border, shift = ctx.geometry
+        _, size, border, shift, _ = ctx.geometry
         by_taps = partial(_by_taps, size=size, border=border, shift=shift)
         return *torch.func.vjp(by_taps, x, weights)[1](grad.reshape(x.shape)), None

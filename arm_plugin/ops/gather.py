@@ -1,12 +1,13 @@
 """Padding, per-sample shifting and subsampling in one pass over a channels-last map."""
 
-from itertools import product
 from typing import Any, Optional
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from arm_plugin.ops.modes import is_eager, triton_ops, uses_triton
+from arm_plugin.ops.modes import cached_table, keeps_tables, triton_ops, uses_triton
 
 
 def gather(
@@ -37,8 +38,8 @@ def gather(
     else:
         source_rows, source_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
 
-    first_row = torch.arange(batch, device=x.device)[:, None] * height
-    index = ((first_row + source_rows) * width)[:, :, None] + source_columns[:, None, :]
+    first_row = torch.arange(0, batch * height, height, device=x.device)[:, None]
+    index = source_columns[:, None, :].add((first_row + source_rows)[:, :, None], alpha=width)
     pixels = x.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
     out = pixels.view(batch, size[0], size[1], channels)
     if border == "zeros":
@@ -55,8 +56,8 @@ def _reflected(places: Tensor, side: int) -> Tensor:
 def pad(x: Tensor, offset: Optional[Tensor], margin: list[int], border: str) -> Tensor:
     """Add `margin` rows and columns on both sides, and move the window by `offset`."""
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if offset is None and border == "circular" and _suits_copies(x, margin):
-            return _Wrap.apply(x, margin[0], margin[1])
+        if offset is None and border == "circular" and keeps_tables(x) and not uses_triton(x):
+            return _wrap(x, margin[0], margin[1])
     size = [x.shape[2] + 2 * margin[0], x.shape[3] + 2 * margin[1]]
     return gather(x, offset, [-margin[0], -margin[1]], size, 1, border)
 
@@ -66,37 +67,50 @@ def roll(x: Tensor, shift: Tensor) -> Tensor:
     return pad(x, -shift, [0, 0], "circular")
 
 
-def _suits_copies(x: Tensor, margin: list[int]) -> bool:
-    wraps_once = is_eager() and 0 < margin[0] <= x.shape[2] and 0 < margin[1] <= x.shape[3]
-    return wraps_once and not uses_triton(x)
+def stays_planar(x: Tensor) -> bool:
+    """A CPU is always faster with channels last. A GPU keeps the layout that the model has."""
+    return not x.is_cpu and x.is_contiguous()
+
+
+def _wrap(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Circular padding by one lookup."""
+    if not stays_planar(x):
+        return _Wrap.apply(x, rows, columns)
+    sources = _wrapping(1, *x.shape[2:], rows, columns, x.device)[0]
+    return x.flatten(2).index_select(2, sources).unflatten(2, (x.shape[2] + 2 * rows, -1))
 
 
 class _Wrap(torch.autograd.Function):
-    """Circular padding by five copies, which need no index and, going back, no scatter."""
+    """Going back, each pixel sums its copies, so nothing is scattered."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: int, columns: int) -> Tensor:
-        ctx.margin = rows, columns
-        shape = (*x.shape[:2], x.shape[2] + 2 * rows, x.shape[3] + 2 * columns)
+        batch, channels, height, width = x.shape
+        ctx.layout = (batch, height, width, rows, columns, x.device)
+        shape = (batch, channels, height + 2 * rows, width + 2 * columns)
         out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        middle = out[:, :, rows:-rows]
-        middle[..., columns:-columns] = x
-        middle[..., :columns], middle[..., -columns:] = x[..., -columns:], x[..., :columns]
-        out[:, :, :rows], out[:, :, -rows:] = middle[:, :, -rows:], middle[:, :, :rows]
+        torch.index_select(_pixels(x), 0, _wrapping(*ctx.layout)[0], out=_pixels(out))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        rows, columns = ctx.margin
-        out = grad[:, :, rows:-rows, columns:-columns].clone()
-        across = _pieces(columns)
-        for (from_rows, to_rows), (from_columns, to_columns) in product(_pieces(rows), across):
-            if (to_rows, to_columns) != (slice(None),) * 2:
-                out[:, :, to_rows, to_columns].add_(grad[:, :, from_rows, from_columns])
-        return out, None, None
+        _, copies, starts = _wrapping(*ctx.layout)
+        sums = F.embedding_bag(copies, _pixels(grad).contiguous(), starts, mode="sum")
+        return sums.unflatten(0, ctx.layout[:3]).permute(0, 3, 1, 2), None, None
 
 
-def _pieces(margin: int) -> list[tuple[slice, slice]]:
-    """The three stretches of a padded side, each with the stretch that it was copied from."""
-    first, last = slice(margin), slice(-margin, None)
-    return [(first, last), (slice(margin, -margin), slice(None)), (last, first)]
+def _pixels(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+@cached_table
+def _wrapping(
+    batch: int, height: int, width: int, rows: int, columns: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Each padded pixel's source; those pixels by source, and where each source's run starts."""
+    pixels = np.arange(batch * height * width).reshape(batch, height, width)
+    sources = np.pad(pixels, [(0, 0), (rows, rows), (columns, columns)], "wrap").ravel()
+    counts = np.bincount(sources)
+    tables = [sources, sources.argsort(kind="stable"), counts.cumsum() - counts]
+    joined = torch.from_numpy(np.concatenate(tables)).to(device, non_blocking=True)
+    return joined.split([len(each) for each in tables])

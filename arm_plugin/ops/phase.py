@@ -30,7 +30,7 @@ def select_phase(x: Tensor, stride: int, criterion: str, learned: bool = False) 
     if learned and criterion.endswith("l2"):
         marks = _to_marks(norms)
     else:
-        marks = _exact_marks(x) if _is_narrow(x) else _to_marks(_to_unit(_shade(x)))
+        marks = _exact_marks(quantised(x)) if _is_narrow(x) else _to_marks(_to_unit(_shade(x)))
     return _best_phase(_scores(norms, stride, criterion), marks)
 
 
@@ -127,14 +127,22 @@ def _to_marks(values: Tensor) -> Tensor:
     return (values * 12_345_679.0).int()
 
 
-def _exact_marks(x: Tensor) -> Tensor:
-    """The same from a picture's channels, by steps that every device and runtime rounds alike."""
-    largest = _largest(x)[:, None, None, None]
-    channels = (x / (largest * 8.1e-8)).int()
+def quantised(x: Tensor) -> Tensor:
+    """A picture as 25-bit integers, by steps that every device and runtime rounds alike."""
+    x = _reducible(x)
+    return (x / (_largest(x) * 8.1e-8)[:, None, None, None]).int()
+
+
+def _exact_marks(channels: Tensor) -> Tensor:
     marks = channels[:, 0]
-    for channel in range(1, x.shape[1]):
+    for channel in range(1, channels.shape[1]):
         marks = channels[:, channel].add(marks, alpha=1_000_003)
     return marks
+
+
+def best_pixel(scores: Tensor, channels: Tensor) -> Tensor:
+    """The (B, 2) place of the best of (B, H, W) scores. The `quantised` picture settles ties."""
+    return _best_place(scores, _outlook(_exact_marks(channels)))
 
 
 def _outlook(hashes: Tensor) -> Tensor:

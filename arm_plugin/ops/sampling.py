@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from arm_plugin.ops.gather import gather, pad
+from arm_plugin.ops.gather import gather, pad, stays_planar
 from arm_plugin.ops.modes import is_eager
 
 _SMALL_MAP = 32 * 32  # up to here, a padded copy takes less in memory than it would in time
@@ -71,7 +71,11 @@ def _padded_conv(
     groups: int,
     border: str,
 ) -> Tensor:
-    return F.conv2d(pad(x, phase, padding, border), weight, bias, stride, [0, 0], dilation, groups)
+    x = pad(x, phase, padding, border)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if x.shape[1] <= 4 and is_eager() and stays_planar(weight):
+            x = x.contiguous()  # the picture sets the layout of all maps after it
+    return F.conv2d(x, weight, bias, stride, [0, 0], dilation, groups)
 
 
 def max_pool_at_phase(
@@ -83,7 +87,7 @@ def max_pool_at_phase(
     if not torch.jit.is_scripting():
         if _is_recorded(x):
             return _pool_by_lookup(x, phase, size, stride, border)
-        if phase is not None and (size, stride, border) == (3, 2, "circular") and _halves(x):
+        if (size, stride, border) == (3, 2, "circular") and _halves(x):
             return _pool_by_halves(x, phase)
     return F.max_pool2d(_pad_for_pool(x, phase, size, border), size, stride)
 
@@ -96,11 +100,7 @@ def _pad_for_pool(x: Tensor, phase: Optional[Tensor], size: int, border: str) ->
 
 
 def _is_recorded(x: Tensor) -> bool:
-    return is_eager() and torch.is_grad_enabled() and x.requires_grad and _has_values(x)
-
-
-def _has_values(x: Tensor) -> bool:
-    return x.numel() > 0 and not x.is_meta
+    return is_eager() and torch.is_grad_enabled() and x.requires_grad and x.numel() > 0
 
 
 def _pool_by_lookup(
@@ -109,9 +109,14 @@ def _pool_by_lookup(
     """Read the maxima from `x` itself, so that the backward pass needs no padded map."""
     batch, channels, height, width = x.shape
     padded = _pad_for_pool(x.detach(), phase, size, border)
-    places = F.max_pool2d(padded, size, stride, return_indices=True)[1].permute(0, 2, 3, 1)
+    places = F.max_pool2d(padded, size, stride, return_indices=True)[1]
     pixels = torch.arange(height * width, device=x.device).view(1, 1, height, width)
-    sources = _pad_for_pool(pixels.expand(batch, -1, -1, -1), phase, size, border).flatten(1)
+    pixels = pixels if phase is None else pixels.expand(batch, -1, -1, -1)
+    sources = _pad_for_pool(pixels, phase, size, border).flatten(1).expand(batch, -1)
+    if stays_planar(x):
+        index = sources.gather(1, places.flatten(1)).view(batch, channels, -1)
+        return x.flatten(2).gather(2, index).view(places.shape)
+    places = places.permute(0, 2, 3, 1)
     index = sources.gather(1, places.flatten(1)).view(batch, -1, channels)
     return (
         x.permute(0, 2, 3, 1).flatten(1, 2).gather(1, index).view(places.shape).permute(0, 3, 1, 2)
@@ -119,11 +124,12 @@ def _pool_by_lookup(
 
 
 def _halves(x: Tensor) -> bool:
-    return is_eager() and x.is_cpu and _has_values(x) and x.shape[2] % 2 == x.shape[3] % 2 == 0
+    return is_eager() and x.is_cpu and x.numel() > 0 and x.shape[2] % 2 == x.shape[3] % 2 == 0
 
 
-def _pool_by_halves(x: Tensor, phase: Tensor) -> Tensor:
+def _pool_by_halves(x: Tensor, phase: Optional[Tensor]) -> Tensor:
     """A 3×3 pool with no padded copy. At either phase a window holds lines 2i and 2i + 1."""
+    phase = x.new_zeros(len(x), 2, dtype=torch.long) if phase is None else phase
     x = x.permute(0, 2, 3, 1)
     for axis in (1, 2):
         side, lines = x.shape[axis], x.shape[:axis].numel()

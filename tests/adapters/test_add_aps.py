@@ -72,12 +72,13 @@ class Cropping(nn.Module):
 
 
 @every_model
-def test_becomes_invariant_and_keeps_its_weights(name):
+@pytest.mark.parametrize("select", ["input", "image"])
+def test_becomes_invariant_and_keeps_its_weights(name, select):
     model = trained(BUILDERS[name]())
     x = torch.stack([torch.randn(3, 64, 64), *reference.tie_images(64).values()])
     weights = copy.deepcopy(model.state_dict())
     assert largest_change(model, x[:1]) > 1e-3
-    assert add_aps(model, input_size=(3, 64, 64)) is model
+    assert add_aps(model, input_size=(3, 64, 64), aps_select=select) is model
     assert largest_change(model, x) < 1e-4
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert model(torch.randn(1, 3, 75, 97)).shape == (1, 1000)
@@ -152,7 +153,6 @@ def test_a_users_own_network_with_a_shared_pool():
         (lambda: nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(768, 2)), r"2 \(Linear\)"),
         (lambda: timm.create_model("tf_mobilenetv3_small_075"), r"conv_stem \(Conv2dSame\)"),
         (lambda: host("deit"), r"the code of the model \(VisionTransformer\)"),
-        (lambda: host("basic", features_only=True), "its result is a map"),
     ],
 )
 def test_a_model_that_stays_variant_is_refused_unchanged_and_the_fault_named(build, fault):

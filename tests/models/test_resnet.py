@@ -16,7 +16,7 @@ from arm_plugin.ops.phase import CRITERIA
 from tests import reference
 from tests.models.small import host, ours
 
-SELECTS = ["input", "output", "authors"]
+SELECTS = ["input", "output", "authors", "image"]
 
 
 def assert_invariant(model, side=64):
@@ -51,8 +51,9 @@ def test_invariant_with_every_criterion(criterion, select):
     ],
     ids=str,
 )
-def test_invariant_in_timms_variants(variant):
-    assert_invariant(reference.randomise(ours("bottleneck", **variant)))
+@pytest.mark.parametrize("select", ["input", "image"])
+def test_invariant_in_timms_variants(variant, select):
+    assert_invariant(reference.randomise(ours("bottleneck", aps_select=select, **variant)))
 
 
 OPTIONS = dict(

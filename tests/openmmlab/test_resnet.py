@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from arm_plugin.errors import UsageError
 from arm_plugin.layers import aps
 from arm_plugin.layers.grid import SamplingGrid
+from tests.adapters.test_anchoring import assert_equivariant, pictures
 from tests.openmmlab.small import build, trained
 
 # Sample n takes the bits of n as its row phases, and their opposites as its column phases.
@@ -69,6 +70,26 @@ def test_a_response_stays_within_a_quarter_cell_under_all_phases(host, options, 
     assert worst_drift(host, **options) < 0.25
 
 
+@pytest.mark.parametrize("padding_mode", ["zeros", "circular"])
+def test_a_response_stays_in_place_under_one_choice(padding_mode, monkeypatch):
+    phases = torch.arange(-15, 17)
+    monkeypatch.setattr(aps, "circular_phase", lambda *_: torch.stack([phases, phases.flip(0)], 1))
+    assert worst_drift("mmdet", depth=18, aps_select="image", padding_mode=padding_mode) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("host", "arguments"),
+    [
+        ("mmdet", dict(style="caffe")),
+        ("mmseg", dict(deep_stem=True, avg_down=True, blur=3)),
+        ("mmseg", dict(strides=(1, 2, 1, 1), dilations=(1, 1, 2, 4))),
+    ],
+)
+def test_with_one_choice_each_map_follows_rolls_by_its_own_cells(host, arguments):
+    model = trained(build(host, "ResNetAPS", aps_select="image", **arguments))
+    assert_equivariant(model, pictures())
+
+
 def test_without_registration_it_would_not(monkeypatch):
     dictate(monkeypatch, ALL_PHASES)
     monkeypatch.setattr(SamplingGrid, "register", lambda _, x, padding_mode: x)
@@ -112,11 +133,19 @@ def test_other_convolutions_take_a_phase_as_plain_ones_do(monkeypatch):
 
 @pytest.mark.parametrize("host", ["mmdet", "mmseg"])
 @pytest.mark.parametrize(
-    "options", [dict(), dict(blur=3), dict(aps_select="output", blur=2, padding_mode="circular")]
+    "options",
+    [
+        dict(),
+        dict(blur=3),
+        dict(aps_select="output", blur=2, padding_mode="circular"),
+        dict(aps_select="image"),
+        dict(aps_select="image", padding_mode="circular"),
+    ],
 )
 def test_before_registration_it_is_the_timm_model(host, options, monkeypatch):
     monkeypatch.setattr(SamplingGrid, "register", lambda _, x, padding_mode: x)
-    source = timm.create_model("resnet18_aps", **dict(padding_mode="zeros") | options).eval()
+    options = dict(padding_mode="zeros") | options
+    source = timm.create_model("resnet18_aps", **options).eval()
     ours = build(host, "ResNetAPS", depth=18, base_channels=64, stem_channels=64, **options)
     source.load_state_dict(
         {

@@ -13,6 +13,8 @@ from arm_plugin.ops.filtering import filter_per_position
 from arm_plugin.ops.gather import pad
 from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase
 from tests import reference
+from tests.models.small import ours
+from tests.pretend_gpu import DEVICE, pretend_gpu
 from tests.reference import noise, padded, with_gradients
 
 sides = st.sampled_from([1, 2, 3, 6, 33, 34])
@@ -77,8 +79,23 @@ def test_filter_at_the_border_of_a_shifted_map(dtype, shape, size, shift):
     found = with_gradients(
         lambda *pair: filter_per_position(*pair, size, "replicate", shift), x, weights
     )
-    for ours, theirs in zip(found, with_gradients(slow, x.double(), weights.double()), strict=True):
-        assert (ours - theirs).abs().max() < 16 * torch.finfo(dtype).eps * (theirs.abs().max() + 1)
+    for fast, theirs in zip(found, with_gradients(slow, x.double(), weights.double()), strict=True):
+        assert (fast - theirs).abs().max() < 16 * torch.finfo(dtype).eps * (theirs.abs().max() + 1)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("family", "options"), [("basic", {}), ("basic", dict(aps_select="image")), ("swin", {})]
+)
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+def test_a_gpus_paths_give_the_cpus_gradients(family, options, layout):
+    model = reference.awake(ours(family, **options)).eval().to(memory_format=layout)
+    x = noise(2, 3, 64, 96).float().contiguous(memory_format=layout)
+    expected = with_gradients(model, x)
+    with pretend_gpu():
+        model.to(DEVICE)
+        found = [each.cpu() for each in with_gradients(lambda x: model(x.to(DEVICE)).cpu(), x)]
+    torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
 
 
 def test_arm_trains_after_inference_mode_and_under_vmap():
