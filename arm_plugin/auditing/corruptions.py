@@ -16,7 +16,9 @@ from arm_plugin.data.imagenet_c import SEVERITIES, find_corruptions
 from arm_plugin.data.views import Scene, Shift
 from arm_plugin.errors import UsageError
 from arm_plugin.inference import Preprocessing
+from arm_plugin.inference.ranks import Ranks
 from arm_plugin.inference.results import top_class
+from arm_plugin.inference.streaming import ahead
 from arm_plugin.metrics.corruption import (
     ALEXNET,
     EXTRA,
@@ -25,6 +27,8 @@ from arm_plugin.metrics.corruption import (
     mean_corruption_error,
 )
 from arm_plugin.metrics.intervals import estimate
+
+_Views = dict[Preprocessing, dict[str, list[Tensor]]]
 
 
 class Corruptions:
@@ -57,23 +61,41 @@ class Corruptions:
                 "Corruptions need folders named for the model's classes. See --classes."
             )
 
-    def measure(self, skipped: dict[str, str]) -> list[dict[str, Any]]:
+    def measure(self, skipped: dict[str, str], ranks: Ranks) -> list[dict[str, Any]]:
         """One result for each model. Unreadable files are added to `skipped`."""
+        own = list(enumerate(self.samples))[ranks.rank :: ranks.count]
+        # The generator draws from numpy's global stream, which threads would share.
+        workers = 0 if self.generated else self.settings.workers_for(self.models[0].device)
+        steps = self.settings.with_progress(own, "Corruptions", ranks.count)
+        found = [self._errors(*each) for each in ahead(self._prepare, steps, workers, 1)]
         tallies: list[dict[str, list[tuple[int, int]]]] = [defaultdict(list) for _ in self.models]
-        for index, sample in enumerate(self.settings.with_progress(self.samples, "Corruptions")):
-            views_by_framing: dict[Preprocessing, dict[str, list[Tensor]]] = {}
-            for model, own in zip(self.models, tallies, strict=True):
-                if (key := model.predictor.preprocessing) not in views_by_framing:
-                    views_by_framing[key] = self._views(sample, index, model, skipped)
-                sets = views_by_framing[key]
-                answers = iter(
-                    model.predictor.answer([v for views in sets.values() for v in views])
-                )
-                label = model.task.names.label(sample.folders)
-                for name, views in sets.items():
-                    wrong = sum(int(top_class(next(answers))) != label for _ in views)
-                    own[name].append((wrong, len(views)))
+        for _, errors, unread in sorted(each for part in ranks.gather(found) for each in part):
+            skipped |= unread
+            for pairs, by_name in zip(tallies, errors, strict=True):
+                for name, pair in by_name.items():
+                    pairs[name].append(pair)
         return [self._summary(*pair) for pair in zip(self.models, tallies, strict=True)]
+
+    def _prepare(self, job: tuple[int, Sample]) -> tuple[int, _Views, dict[str, str]]:
+        (index, sample), skipped = job, dict[str, str]()
+        framers = {model.predictor.preprocessing: model for model in self.models}
+        views = {key: self._views(sample, index, each, skipped) for key, each in framers.items()}
+        return index, views, skipped
+
+    def _errors(self, index: int, views: _Views, skipped: dict[str, str]) -> tuple[Any, ...]:
+        """For each model and corruption, the wrong answers and the number of all."""
+        errors = []
+        for model in self.models:
+            sets = views[model.predictor.preprocessing]
+            answers = iter(model.predictor.answer(view for own in sets.values() for view in own))
+            label = model.task.names.label(self.samples[index].folders)
+            errors.append(
+                {
+                    name: (sum(int(top_class(next(answers))) != label for _ in own), len(own))
+                    for name, own in sets.items()
+                }
+            )
+        return index, errors, skipped
 
     def _views(
         self, sample: Sample, index: int, model: Evaluator, skipped: dict[str, str]

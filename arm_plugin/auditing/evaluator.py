@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,13 +15,15 @@ from arm_plugin.data.bands import Picture
 from arm_plugin.data.collection import Collection, Sample
 from arm_plugin.data.views import Scene
 from arm_plugin.inference import Predictor
+from arm_plugin.inference.ranks import Ranks
 
 
 class Case(NamedTuple):
+    place: int  # among the images that can be read
     sample: Sample
     scene: Scene
     plan: Plan
-    views: list[Tensor]
+    view_count: int
 
 
 class Evaluator:
@@ -32,12 +34,15 @@ class Evaluator:
         predictor: Predictor,
         collection: Collection,
         settings: Settings,
+        device: str,
         baseline: "Evaluator | None" = None,
     ) -> None:
         self.predictor, self.settings, self.baseline = predictor, settings, baseline
-        self.device = str(settings.device or predictor.best_device)
+        self.device = device
         self.task = TASKS[predictor.task](predictor, collection, settings)
-        self.deltas: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._deltas: dict[int, dict[str, tuple[float, float]]] = {}
+        self._places = array("q")
+        self._answers: list[Any] = []  # on the views of the present image
         self._tallies: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def scene(self, sample: Sample, picture: Picture | None = None) -> Scene:
@@ -45,21 +50,46 @@ class Evaluator:
             picture = sample.open(self.predictor.preprocessing.reading)
         return self.predictor.scene(sample, picture, self.settings.crop_shift or 0)
 
-    def prepare(self, sample: Sample, picture: Picture, index: int) -> Case:
-        scene, plan = self.scene(sample, picture), Plan.draw(self.settings, index)
-        return Case(
-            sample, scene, plan, plan.views(scene, self.task.is_cheap and self.settings.ood)
-        )
+    def evaluate(self, views: list[tuple[Case, Tensor]]) -> None:
+        """The views of one image after another's. Those of the last may go on in the next call."""
+        answers = self.predictor.answer(view for _, view in views)
+        for (case, _), answer in zip(views, answers, strict=True):
+            if 0 < len(self._answers) <= len(case.plan.shifts):
+                shift = case.plan.shifts[len(self._answers) - 1]
+                answer = self.task.compare(self._answers[0], answer, shift, case.scene)
+            self._answers.append(answer)
+            if len(self._answers) == case.view_count:
+                self._score(case)
 
-    def evaluate(self, cases: list[Case]) -> None:
-        answers = iter(self.predictor.answer([view for case in cases for view in case.views]))
-        for sample, scene, plan, views in cases:
-            if len(self.tallies("consistency/crop")) < self.settings.delta_images:
-                for name, delta in feature_errors(self.predictor, scene).items():
-                    self.deltas[name].append(delta)
-            own = [next(answers) for _ in views]
-            for name, pair in self.task.score(own, plan, sample, scene).items():
-                self._tallies[name].extend(map(float, pair))
+    def _score(self, case: Case) -> None:
+        if case.place < self.settings.delta_images:
+            self._deltas[case.place] = feature_errors(self.predictor, case.scene)
+        for name, pair in self.task.score(
+            self._answers, case.plan, case.sample, case.scene
+        ).items():
+            self._tallies[name].extend(map(float, pair))
+        self._places.append(case.place)
+        self._answers = []
+
+    def merge(self, ranks: Ranks) -> None:
+        """Take in what the other ranks have found, in the order in which one would have."""
+        own = (self._places, dict(self._tallies), self._deltas, self.predictor.notes)
+        places, tallies, deltas, notes = zip(*ranks.gather(own), strict=True)
+        order = np.concatenate(places).argsort()
+        for name in dict.fromkeys(name for each in tallies for name in each):
+            pairs = np.concatenate([each.get(name, []) for each in tallies]).reshape(-1, 2)
+            self._tallies[name] = array("d", pairs[order].tobytes())
+        self._deltas = dict(sorted(item for each in deltas for item in each.items()))
+        self.predictor.notes = list(dict.fromkeys(note for each in notes for note in each))
+        self.task.merge(ranks, order.tolist())
+
+    @property
+    def deltas(self) -> dict[str, list[tuple[float, float]]]:
+        by_layer = defaultdict(list)
+        for errors in self._deltas.values():
+            for name, delta in errors.items():
+                by_layer[name].append(delta)
+        return by_layer
 
     @property
     def measure_names(self) -> list[str]:

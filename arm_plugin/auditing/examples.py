@@ -76,7 +76,7 @@ class _Sweeper:
     def _run(self, shifts: list[Shift]) -> list[tuple[float, Any]]:
         """For each shift the task's confidence, and how it shows the answer."""
         new = [shift for shift in dict.fromkeys([Shift(), *shifts]) if shift not in self._answers]
-        answers = self.predictor.answer([self.scene.view(shift) for shift in new])
+        answers = self.predictor.answer(map(self.scene.view, new))
         self._answers.update(zip(new, answers, strict=True))
         first, found = self._answers[Shift()], []
         for shift in shifts:

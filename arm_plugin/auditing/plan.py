@@ -1,7 +1,8 @@
 """Which views of an image are run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,16 +33,19 @@ class Plan:
             ]
         return cls(shifts, erased_at)
 
-    def views(self, scene: Scene, ood: bool) -> list[Tensor]:
-        """The unshifted view and the shifted ones; with `ood`, three more for each altered set."""
-        views = [scene.view(shift) for shift in (Shift(), *self.shifts)]
-        if ood:
-            erased = [scene.erased(share, self.erased_at) for share in ERASED_SHARES]
-            for altered in (scene.flipped(), *erased):
-                views += [altered.view(shift) for shift in (Shift(), *self.shifts[:2])]
-        return views
+    def views(self, scene: Scene, ood: bool) -> list[Callable[[], Tensor]]:
+        """Makers of the unshifted view and the shifted; with `ood`, three for each altered set."""
+        makers = [partial(scene.view, shift) for shift in (Shift(), *self.shifts)]
+        erasers = [partial(scene.erased, share, self.erased_at) for share in ERASED_SHARES]
+        for alter in map(cache, [scene.flipped, *erasers] if ood else []):
+            makers += [partial(_view, alter, shift) for shift in (Shift(), *self.shifts[:2])]
+        return list(makers)
 
     def by_kind(self, outputs: list[Any]) -> Iterator[tuple[str, list[tuple[Shift, Any]]]]:
         pairs = list(zip(self.shifts, outputs[1:], strict=False))
         for kind in KINDS:
             yield kind, [(shift, output) for shift, output in pairs if shift.kind == kind]
+
+
+def _view(scene: Callable[[], Scene], shift: Shift) -> Tensor:
+    return scene().view(shift)

@@ -1,6 +1,7 @@
 """The audit itself."""
 
 import dataclasses
+import hashlib
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,19 +14,21 @@ import torch
 
 from arm_plugin.adapters.record import as_json
 from arm_plugin.auditing.corruptions import Corruptions
-from arm_plugin.auditing.evaluator import Case, Evaluator
+from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.examples import worst_examples
+from arm_plugin.auditing.feeding import Feeder
 from arm_plugin.auditing.report import Report
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.summary import image_rows, summarise
-from arm_plugin.data.bands import Remarks
-from arm_plugin.data.collection import Collection, Sample, collect, readable, subset
-from arm_plugin.data.images import UnreadableImage, find_images
+from arm_plugin.data.collection import Sample, collect, readable, subset
+from arm_plugin.data.images import find_images
 from arm_plugin.errors import UsageError
 from arm_plugin.inference import Predictor, load
 from arm_plugin.inference.factory import files_of
+from arm_plugin.inference.precision import choose_precision
 from arm_plugin.inference.preprocessing import USUAL_SIDE
 from arm_plugin.inference.probing import probe
+from arm_plugin.inference.ranks import Ranks, joined
 from arm_plugin.inference.streaming import from_first_readable
 
 
@@ -61,26 +64,35 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
     chosen = from_first_readable(subset(collection.samples, settings.limit, settings.seed), skipped)
 
     with ExitStack() as stack:
+        ranks = stack.enter_context(joined(settings.distributed))
+        settings = dataclasses.replace(settings, progress=settings.progress and ranks.rank == 0)
         predictors = _load_all(model, settings)
-        for predictor in predictors:
-            stack.enter_context(predictor.running(str(settings.device or predictor.best_device)))
+        _check_alike(ranks, [each.name for each in [*predictors, *chosen]], settings)
+        devices = [ranks.own_device(str(settings.device or p.best_device)) for p in predictors]
+        for predictor, device in zip(predictors, devices, strict=True):
+            stack.enter_context(predictor.running(device))
+            predictor.precision = choose_precision(settings.amp, device)
+            if predictor.precision:
+                predictor.note(
+                    f"It ran under autocast to {predictor.precision}, which can add flips."
+                )
             probe(predictor, chosen)
         if len({predictor.task for predictor in predictors}) > 1:
             tasks = ", ".join(f"{each.name} does {each.task}" for each in predictors)
             raise UsageError(f"Models side by side need one task: {tasks}.")
         settings = settings.for_input(min(_side(each, chosen) for each in predictors))
         models = []
-        for predictor in predictors:
-            models.append(Evaluator(predictor, collection, settings))
+        for predictor, device in zip(predictors, devices, strict=True):
+            models.append(Evaluator(predictor, collection, settings, device))
             if settings.lock:
                 locked = predictor.locked()
                 locked.notes = []
-                models.append(Evaluator(locked, collection, settings, baseline=models[-1]))
+                models.append(Evaluator(locked, collection, settings, device, models[-1]))
         corruptions = (
             Corruptions(settings, collection.samples, models) if settings.corruptions else None
         )
-        samples = _evaluate(models, settings.with_progress(list(chosen), "Auditing"), collection)
-        errors = corruptions.measure(skipped) if corruptions else None
+        samples = Feeder(models, collection, ranks).evaluate(chosen)
+        errors = corruptions.measure(skipped, ranks) if corruptions else None
     data = summarise(models, collection, len(samples), skipped, errors)
     data["settings"] = _recorded(settings)
     forward = sum(each.predictor.forward_seconds for each in models)
@@ -111,53 +123,25 @@ def _load_all(models: Any, settings: Settings) -> list[Predictor]:
     return predictors
 
 
+def _check_alike(ranks: Ranks, names: list[str], settings: Settings) -> None:
+    own = [names, _recorded(settings) | dict(device=None)]
+    if len(set(ranks.gather(hashlib.sha256(json.dumps(own).encode()).digest()))) > 1:
+        raise UsageError(
+            "The ranks have different models, images or options, so they cannot share one audit. "
+            "For an audit on each, add --launcher none."
+        )
+
+
 def _side(predictor: Predictor, samples: Iterable[Sample]) -> int:
     """The shortest of its input. The first picture's size must not set the shifts for all."""
     scene = predictor.scene(*next(readable(samples, {}, predictor.preprocessing.reading)))
     return USUAL_SIDE if scene.framing.limits else min(scene.window)
 
 
-def _evaluate(
-    models: list[Evaluator], chosen: Iterable[Sample], collection: Collection
-) -> list[Sample]:
-    """Returns the samples that were read. An unreadable one changes no other's views."""
-    samples: list[Sample] = []
-    remarks = Remarks()
-    # Models that want the same pictures get the very same tensors.
-    keys = [model.predictor.preprocessing for model in models]
-    framers = dict(zip(keys, models, strict=True))
-    waiting: dict[Any, list[Case]] = {key: [] for key in framers}
-    batch_size = max(model.predictor.usual_batch() for model in models)
-
-    def evaluate_waiting() -> None:
-        for key, model in zip(keys, models, strict=True):
-            model.evaluate(waiting[key])
-        for cases in waiting.values():
-            cases.clear()
-
-    for sample in chosen:
-        try:
-            pictures = {each: sample.read(each) for each in {key.reading for key in framers}}
-        except UnreadableImage as error:
-            collection.skipped[sample.name] = str(error)
-            continue
-        for key, framer in framers.items():
-            picture, remarked = pictures[key.reading]
-            waiting[key].append(framer.prepare(sample, picture, len(samples)))
-            remarks.add(sample.name, remarked)
-        samples.append(sample)
-        if sum(len(case.views) for case in waiting[keys[0]]) >= batch_size:
-            evaluate_waiting()
-    if not samples:
-        raise UsageError(f"No image suits every model. {next(iter(collection.skipped.values()))}")
-    evaluate_waiting()
-    collection.remarks += remarks.notes()
-    return samples
-
-
 def _recorded(settings: Settings) -> dict[str, Any]:
     values = dataclasses.asdict(settings) | dict(device=settings.device and str(settings.device))
-    del values["progress"]
+    for name in ("progress", "workers", "distributed"):  # which change no figure
+        del values[name]
     if not isinstance(settings.corruptions, bool):
         values["corruptions"] = str(settings.corruptions)
     return json.loads(json.dumps(values, default=as_json))

@@ -8,9 +8,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from arm_plugin.data.collection import Sample
 from arm_plugin.data.views import SMALL_INPUT
-from arm_plugin.errors import as_numbers, check_integer, check_score
+from arm_plugin.errors import as_numbers, check_choice, check_integer, check_score
 from arm_plugin.inference.factory import check_classes, check_device
 from arm_plugin.inference.preprocessing import Preprocessing
 
@@ -53,6 +52,9 @@ class Settings:
     value_range: Sequence[float] | None = None
     output: str | int | None = None
     scores: str | None = None
+    amp: bool | str = False
+    workers: int | None = None
+    distributed: bool = False
 
     def __post_init__(self) -> None:
         ranges = dict(
@@ -64,6 +66,7 @@ class Settings:
             delta_images=(0, None),
             ap_offset=(0, 15),
             batch_size=(1, None),
+            workers=(0, 64),
         )
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None:
@@ -73,6 +76,8 @@ class Settings:
         if self.classes is not None:
             object.__setattr__(self, "classes", check_classes(self.classes))
         check_score("confident", self.confident)
+        if not isinstance(self.amp, bool):
+            check_choice("amp", self.amp, ("float16", "bfloat16"))
         check_device(self.device)
         Preprocessing().changed(**{name: getattr(self, name) for name in _PREPROCESSING})
 
@@ -80,9 +85,16 @@ class Settings:
         names = (*_PREPROCESSING, "pretrained", "classes", "batch_size", "output", "scores")
         return {name: getattr(self, name) for name in names}
 
-    def with_progress(self, samples: list[Sample], title: str) -> Iterable[Sample]:
+    def with_progress(self, steps: Sequence[Any], title: str, images: int) -> Iterable[Any]:
+        """Each step stands for that many `images`."""
         hidden = None if self.progress else True  # None hides it outside a terminal
-        return tqdm(samples, title, unit="image", delay=1, leave=False, disable=hidden)
+        scale = images if images > 1 else False
+        return tqdm(
+            steps, title, unit="image", unit_scale=scale, delay=1, leave=False, disable=hidden
+        )
+
+    def workers_for(self, device: str) -> int:
+        return (2 if device.startswith("cpu") else 8) if self.workers is None else self.workers
 
     def for_input(self, side: int) -> "Settings":
         """With the shifts that suit the shortest side that any of the models sees."""

@@ -6,9 +6,10 @@ import sys
 from itertools import chain
 from typing import Any
 
-from arm_plugin.cli import models
+from arm_plugin.cli import models, runs
 from arm_plugin.data.views import KINDS
 from arm_plugin.files import check_outputs
+from arm_plugin.inference import ranks
 
 BELOW_FLOOR = 3
 _NUMBERS = {
@@ -20,6 +21,7 @@ _NUMBERS = {
     "delta_images": "measure δ by layer on the first N images; 0 turns it off (default: 16)",
     "ap_offset": "ΔAP's largest offset; 0 turns it off (default: 1)",
     "batch_size": "views in one forward pass",
+    "workers": "threads that prepare views (default: 2 on a CPU, 8 on a GPU)",
 }
 
 
@@ -52,6 +54,13 @@ def add_commands(commands: Any) -> None:
     add("--confident", type=float, metavar="SCORE", help="a box counts from here (default: 0.5)")
     add("--no-ood", dest="ood", action="store_false", help="skip the flipped and erased sets")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    runs.add_amp(command)
+    add(
+        "--launcher",
+        choices=("pytorch", "none"),
+        default="pytorch",
+        help="torchrun's ranks share the images, unless this is none",
+    )
     models.add_options(command)
     command.set_defaults(run=_audit)
 
@@ -74,8 +83,11 @@ def _audit(args: argparse.Namespace) -> int:
     check_outputs({"--json": args.json, "--html": args.html, "--csv": args.csv}, inputs)
     names = [*_NUMBERS, "confident", "corruptions", "ood", "device", "lock"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    options |= dict(amp=runs.AMP_TYPES.get(args.amp, False), distributed=args.launcher != "none")
 
     report = audit(sources, args.images, **options, **models.options(args))
+    if options["distributed"] and not ranks.is_first():
+        return 0
     if args.json:
         report.save_json(args.json)
     if args.csv:

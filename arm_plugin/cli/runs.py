@@ -64,9 +64,7 @@ def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_config_arguments(parser)
-    parser.add_argument("--work-dir", help="for logs and checkpoints (default: work_dirs/<config>)")
+def add_amp(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--amp",
         nargs="?",
@@ -75,6 +73,12 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="float16|bfloat16",
         help="mixed precision (default: float16 on a GPU, bfloat16 on a CPU)",
     )
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_config_arguments(parser)
+    parser.add_argument("--work-dir", help="for logs and checkpoints (default: work_dirs/<config>)")
+    add_amp(parser)
     parser.add_argument("--verbose", action="store_true", help="print the whole log")
     parser.add_argument(
         "--launcher",

@@ -2,9 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +95,7 @@ class Scene:
         else:
             self.planes = [picture]
         self.picture, self.margin, self.framing = picture, margin, framing
+        self._canvas: Tensor | None = None
         self.filter = Image.Resampling[framing.interpolation.upper()]
         width, height = self.planes[0].size
         self.resized, self.window = framing.layout(height, width, margin)
@@ -107,10 +107,12 @@ class Scene:
                 for a, b in zip(self.resized, self.window, strict=True)
             ]
 
-    @cached_property
+    @property
     def canvas(self) -> Tensor:
-        """The window with its margin."""
-        return self._region(-self.margin, -self.margin, 2 * self.margin)
+        """The window with its margin. Python 3.11's cached_property would make threads queue."""
+        if self._canvas is None:
+            self._canvas = self._region(-self.margin, -self.margin, 2 * self.margin)
+        return self._canvas
 
     def whole(self, multiple: int = 1) -> Tensor:
         """All of the resized picture. Its edges repeat until `multiple` divides its sides."""
@@ -129,7 +131,7 @@ class Scene:
     def flipped(self) -> "Scene":
         """Upside down, for whole-pixel shifts."""
         other = copy.copy(self)
-        other.canvas = self.canvas.flip(1)
+        other._canvas = self.canvas.flip(1)
         return other
 
     def erased(self, share: float, place: tuple[float, float]) -> "Scene":
@@ -140,16 +142,16 @@ class Scene:
             for at, length in zip(place, self.window, strict=True)
         )
         other = copy.copy(self)
-        other.canvas = self.canvas.clone()
+        other._canvas = self.canvas.clone()
         other.canvas[:, top : top + side, left : left + side] = 0
         return other
 
-    def pasted(self, reach: int, multiple: int = _STRIDE) -> list[Tensor]:
+    def pasted(self, reach: int, multiple: int = _STRIDE) -> Iterator[Tensor]:
         """The whole picture on one black canvas, at every offset in [0, reach]², row by row."""
         whole = self.whole()
         below, beside = (reach + -(side + reach) % multiple for side in self.resized)
         offsets = [divmod(index, reach + 1) for index in range((reach + 1) ** 2)]
-        return [F.pad(whole, [left, beside - left, top, below - top]) for top, left in offsets]
+        return (F.pad(whole, [left, beside - left, top, below - top]) for top, left in offsets)
 
     def _region(self, down: float, right: float, extra: int) -> Tensor:
         """The window, moved and enlarged. Only that part is resampled, however long a panorama."""

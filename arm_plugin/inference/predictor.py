@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -22,6 +22,8 @@ from arm_plugin.inference.results import Result
 from arm_plugin.layers.lock import GridLock
 
 Call = Callable[[Any, Tensor], Any]
+# Views at a time on a CPU and on a GPU, and the pixels of a view up to which that holds.
+_LABELS_BATCH, _DENSE_BATCH = (8, 128, 320 * 320), (1, 4, 800 * 1344)
 
 
 class Called(nn.Module):
@@ -47,6 +49,7 @@ class Predictor(nn.Module):
 
     model: Any
     _place: Tensor
+    precision: str | None = None  # of autocast
 
     def __init__(
         self,
@@ -210,7 +213,9 @@ class Predictor(nn.Module):
 
     def _run(self, inputs: Tensor) -> Output:
         start = time.perf_counter()
-        output = self.parse(inputs)
+        dtype = self.precision and getattr(torch, self.precision)
+        with torch.autocast(inputs.device.type, dtype) if dtype else nullcontext():
+            output = self.parse(inputs)
         self.forward_seconds += time.perf_counter() - start
         return output
 
@@ -220,18 +225,21 @@ class Predictor(nn.Module):
         widths = [len(self.given_classes)] if self.given_classes else [1000, 1001]
         return outputs.read_output(output, inputs, self.output, widths)
 
-    def usual_batch(self) -> int:
-        on_cpu = self.device.type == "cpu"
-        usual = (8 if on_cpu else 128) if self.task == "classification" else (1 if on_cpu else 4)
+    def usual_batch(self, view: Tensor | None = None) -> int:
+        """Of views like this one. Larger ones than is usual for the task go in fewer at a time."""
+        on_cpu, on_gpu, pixels = _LABELS_BATCH if self.task == "classification" else _DENSE_BATCH
+        usual = on_cpu if self.device.type == "cpu" else on_gpu
+        if view is not None:
+            usual = min(usual, usual * pixels // (view.shape[1] * view.shape[2]))
         return self.batch_size or max(usual, self.fixed_batch or 1)
 
-    def answer(self, views: Sequence[Tensor]) -> list[Any]:
+    def answer(self, views: Iterable[Tensor]) -> list[Any]:
         """For each (C, H, W) view its probabilities, label map or detections, on the CPU."""
-        found, step = [], self.usual_batch()
-        for _, group in itertools.groupby(views, key=lambda view: view.shape):
-            alike = list(group)
-            for start in range(0, len(alike), step):
-                found += outputs.answers(self.run_views(alike[start : start + step]), self.scores)
+        found = []
+        for _, alike in itertools.groupby(views, key=lambda view: view.shape):
+            for first in alike:
+                batch = [first, *itertools.islice(alike, self.usual_batch(first) - 1)]  # noqa: B031
+                found += outputs.answers(self.run_views(batch), self.scores)
         return found
 
     @torch.no_grad()

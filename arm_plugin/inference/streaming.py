@@ -65,9 +65,10 @@ def stream(
         scene = predictor.scene(sample, picture)
         return _Prepared(sample, picture, remarked, scene, predictor.view(scene))
 
-    prepared = filter(None, _ahead(prepare, samples, workers))
+    prepared = filter(None, ahead(prepare, samples, workers))
     with predictor.running():
-        while batch := list(itertools.islice(prepared, predictor.usual_batch())):
+        for first in prepared:
+            batch = [first, *itertools.islice(prepared, predictor.usual_batch(first.view) - 1)]
             answers = predictor.answer([each.view for each in batch])
             for each, answer in zip(batch, answers, strict=True):
                 remarks.add(each.sample.name, each.remarks)
@@ -77,7 +78,9 @@ def stream(
         predictor.note(note)
 
 
-def _ahead(function: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+def ahead(
+    function: Callable[[Any], Any], items: Iterable[Any], workers: int, each: int = 4
+) -> Iterator[Any]:
     """`map` on threads, which decode side by side. The executor's own would take all at once."""
     if not workers:
         yield from map(function, items)
@@ -86,7 +89,7 @@ def _ahead(function: Callable[[Any], Any], items: Iterable[Any], workers: int) -
     with ThreadPoolExecutor(workers) as pool:
         for item in items:
             waiting.append(pool.submit(function, item))
-            if len(waiting) > 4 * workers:
+            if len(waiting) > each * workers:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

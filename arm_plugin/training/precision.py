@@ -1,4 +1,4 @@
-"""What `--amp` means on each device."""
+"""`--amp` in mmengine's loops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,27 +7,17 @@ import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from arm_plugin.errors import UsageError, check_choice
+from arm_plugin.errors import UsageError
+from arm_plugin.inference.precision import choose_precision
 
 
 def choose(config: Config, amp: bool | str) -> str | None:
-    """The type to compute in. `amp` is False, True for the device's usual type, or a type."""
-    if not amp:
-        return None
-    on_cpu = get_device() == "cpu"
-    precision = ("bfloat16" if on_cpu else "float16") if amp is True else str(amp)
-    check_choice("amp", precision, ("float16", "bfloat16"))
-    if config.get("default_scope") == "mmdet" and (on_cpu or precision == "bfloat16"):
+    is_bfloat16 = amp == "bfloat16" or get_device() == "cpu"
+    if amp and config.get("default_scope") == "mmdet" and is_bfloat16:
         raise UsageError(
             "--amp needs a GPU and float16 for a detector: mmcv's operators have no bfloat16."
         )
-    if on_cpu and precision == "float16":
-        raise UsageError("--amp float16 needs a GPU. A CPU takes --amp bfloat16.")
-    # Not is_bf16_supported, which counts a slow emulation.
-    is_old = get_device() == "cuda" and torch.cuda.get_device_capability() < (8, 0)
-    if is_old and precision == "bfloat16":
-        raise UsageError("This GPU has no bfloat16. Use --amp float16.")
-    return precision
+    return choose_precision(amp, get_device())
 
 
 def for_training(config: Config, precision: str | None) -> None:

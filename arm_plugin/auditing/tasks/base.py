@@ -11,6 +11,7 @@ from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Collection, Sample
 from arm_plugin.data.views import Scene, Shift
 from arm_plugin.inference import Predictor
+from arm_plugin.inference.ranks import Ranks
 
 Tallies = dict[str, tuple[float, float]]  # for each measure, a total and how many it is over
 _MEANS = ("probability_spread", "total_variation", "box_jitter", "score_spread")
@@ -33,9 +34,13 @@ class Task(ABC):
         self.names = ClassNames(predictor.given_classes or [])
         self.labels: list[str] = []  # of each image, where it has one
 
+    def compare(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> Any:
+        """What `score` needs of a shifted view's answer. It must be small: there may be 768."""
+        return answer
+
     @abstractmethod
     def score(self, answers: list[Any], plan: Plan, sample: Sample, scene: Scene) -> Tallies:
-        """From the answers on `plan`'s views of one image."""
+        """From the answers on `plan`'s views of one image, the shifted ones `compare`d."""
 
     @abstractmethod
     def confidence(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> float:
@@ -44,6 +49,11 @@ class Task(ABC):
     @abstractmethod
     def show(self, first: Any, answer: Any, kept: float) -> Shown:
         """`kept` is the `confidence`."""
+
+    def merge(self, ranks: Ranks, order: list[int]) -> None:
+        """`order` sorts the images of all ranks."""
+        if labels := [label for each in ranks.gather(self.labels) for label in each]:
+            self.labels = [labels[index] for index in order]
 
     def figures(self) -> dict[str, Any]:
         """Those that are no sums over images."""

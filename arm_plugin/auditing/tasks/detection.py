@@ -15,6 +15,7 @@ from arm_plugin.data.collection import Collection, Sample
 from arm_plugin.data.views import Scene, Shift
 from arm_plugin.errors import some_of
 from arm_plugin.inference import Predictor
+from arm_plugin.inference.ranks import Ranks
 from arm_plugin.inference.results import class_name
 from arm_plugin.metrics.dense import compare_boxes
 
@@ -37,17 +38,14 @@ class Detection(Task):
             self._detect_at_offsets(scene, sample.coco_id)
         tallies = {}
         for kind, pairs in plan.by_kind(answers):
-            found = [self._compare(answers[0], each, shift, scene) for shift, each in pairs]
-            columns = map(torch.cat, zip(*found, strict=True))
+            columns = map(torch.cat, zip(*(found for _, found in pairs), strict=True))
             names = ("consistency", "box_jitter", "score_spread")
             for name, values in zip(names, columns, strict=True):
                 tallies[f"{name}/{kind}"] = finite_sum(values)
         return tallies
 
     def confidence(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> float:
-        return (
-            self._compare(first, answer, shift, scene).matched.float().mean().nan_to_num(1).item()
-        )
+        return self.compare(first, answer, shift, scene).matched.float().mean().nan_to_num(1).item()
 
     def show(self, first: Any, answer: Any, kept: float) -> Shown:
         shown = (answer.scores >= self.settings.confident) & answer.boxes.isfinite().all(1)
@@ -57,6 +55,11 @@ class Detection(Task):
             for box, score, label in rows
         ]
         return Shown(f"{len(boxes)} boxes, {kept:.0%} stay", kept < 1, boxes)
+
+    def merge(self, ranks: Ranks, order: list[int]) -> None:
+        for by_offset, strange in ranks.gather((self.by_offset, self.strange_labels)):
+            self.by_offset = [a | b for a, b in zip(self.by_offset, by_offset, strict=True)]
+            self.strange_labels = self.strange_labels | strange
 
     def figures(self) -> dict[str, Any]:
         if not (self.categories and self.collection.coco):
@@ -70,7 +73,7 @@ class Detection(Task):
             )
         return {"delta_ap": delta_ap(self.collection.coco, self.by_offset)}
 
-    def _compare(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> Any:
+    def compare(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> Any:
         return compare_boxes(first, answer, shift[1:], scene.window, self.settings.confident)
 
     def _detect_at_offsets(self, scene: Scene, image_id: int) -> None:

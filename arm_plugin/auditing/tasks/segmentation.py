@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from arm_plugin.auditing.plan import Plan
-from arm_plugin.auditing.tasks.base import Shown, Tallies, Task, finite_sum
+from arm_plugin.auditing.tasks.base import Shown, Tallies, Task
 from arm_plugin.data.collection import Sample
 from arm_plugin.data.views import Scene, Shift
 from arm_plugin.inference.drawing import colours
@@ -13,12 +11,15 @@ from arm_plugin.metrics.dense import same_pixels
 
 
 class Segmentation(Task):
+    def compare(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> Any:
+        agreeing = same_pixels(first, answer, shift[1:])
+        return int(agreeing.sum()), agreeing.numel()
+
     def score(self, answers: list[Any], plan: Plan, sample: Sample, scene: Scene) -> Tallies:
-        tallies = {}
-        for kind, pairs in plan.by_kind(answers):
-            agreeing = [same_pixels(answers[0], each, shift[1:]).flatten() for shift, each in pairs]
-            tallies[f"consistency/{kind}"] = finite_sum(torch.cat(agreeing))
-        return tallies
+        return {
+            f"consistency/{kind}": (sum(n[0] for _, n in pairs), sum(n[1] for _, n in pairs))
+            for kind, pairs in plan.by_kind(answers)
+        }
 
     def confidence(self, first: Any, answer: Any, shift: Shift, scene: Scene) -> float:
         return same_pixels(first, answer, shift[1:]).float().mean().item()
