@@ -1,7 +1,9 @@
 PYTHON ?= python3
 NOX := .nox/runner/bin/nox
+WITH_TORCH ?= timm
+OTHERS ?= huggingface_hub safetensors pillow pyyaml tqdm scipy pytest hypothesis
 
-.PHONY: quickstart gpu test test-all
+.PHONY: quickstart wheels gpu test test-all
 
 quickstart: .venv/installed
 	.venv/bin/arm-plugin train digits/swin-arm
@@ -14,15 +16,14 @@ test: $(NOX)
 test-all: $(NOX)
 	ARM_PLUGIN_TEST_ALL=1 $(NOX) $(ARGS)
 
-# On a machine with an NVIDIA GPU. PYTHON must have a CUDA build of torch.
+# With a network, and the Python version of the GPU's machine. WITH_TORCH would each fetch a torch.
+wheels:
+	$(PYTHON) -m pip download --dest wheels --only-binary :all: $(ARGS) --no-deps $(WITH_TORCH)
+	$(if $(OTHERS),$(PYTHON) -m pip download --dest wheels --only-binary :all: $(ARGS) $(OTHERS))
+
+# Needs no network. Without a GPU it is a rehearsal.
 gpu:
-	$(PYTHON) -m pip install -e . pytest hypothesis scipy
-	$(PYTHON) -m pip install --no-deps antialiased-cnns
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pytest -m "" tests/gpu
-	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333
-	$(PYTHON) tools/benchmark.py --batch 64 --sizes 224 800x1333 --amp
-	$(PYTHON) tools/benchmark.py --batch 64 --amp --compile
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

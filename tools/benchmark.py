@@ -4,83 +4,23 @@ Each model runs in the memory format in which it is fastest. On a GPU, ours also
 """
 
 import argparse
-import contextlib
 import importlib.util
-import itertools
-import os
+import json
 import re
 import statistics
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import timm
 import torch
 from benchmark_models import Builders, groups
-from torch import nn
+from benchmark_steps import TRITON, OnnxStep, Shape, Step, operations
 
-Shape = tuple[int, int, int]  # batch, height, width
-OURS = re.compile(r"_arm$|_aps$|^SwinARM$|^GridLock$")
-TRITON = " with Triton"
-
-
-class Step:
-    """One forward pass, or one training step, of one model."""
-
-    def __init__(
-        self, name: str, model: nn.Module, shape: Shape, training: bool, args: argparse.Namespace
-    ) -> None:
-        self.triton, self.training, self.amp = name.endswith(TRITON), training, args.amp
-        self.model: Callable[..., torch.Tensor] = model.to(args.device)
-        model.train(training)
-        self.images = torch.randn(shape[0], 3, *shape[1:], device=args.device)
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
-        self.held = self.images.nbytes + sum(each.nbytes for each in model.state_dict().values())
-
-        def lay_out(layout: torch.memory_format) -> float:
-            model.to(memory_format=layout)  # type: ignore[call-overload]
-            self.images = self.images.contiguous(memory_format=layout)
-            return min(self.seconds() for _ in range(2))
-
-        times = {each: lay_out(each) for each in (torch.contiguous_format, torch.channels_last)}
-        if times[torch.contiguous_format] < times[torch.channels_last]:
-            lay_out(torch.contiguous_format)
-        if args.compile:
-            self.model = torch.compile(model, dynamic=False)
-            self.seconds()
-
-    def seconds(self) -> float:
-        os.environ["ARM_PLUGIN_TRITON"] = str(int(self.triton))
-        start, kind = time.perf_counter(), self.images.device.type
-        precision = torch.autocast(kind, torch.bfloat16) if self.amp else contextlib.nullcontext()
-        with torch.set_grad_enabled(self.training), precision:
-            outputs = self.model(self.images)
-        if self.training:
-            maps = [outputs] if isinstance(outputs, torch.Tensor) else outputs
-            torch.stack([each.float().square().mean() for each in maps]).sum().backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        if self.images.is_cuda:
-            torch.cuda.synchronize(self.images.device)
-        return time.perf_counter() - start
-
-    def peak_bytes(self) -> int:
-        """Of tensors: the weights, the input, and the most that a step allocates at once."""
-        if self.images.is_cuda:
-            device = self.images.device
-            torch.cuda.reset_peak_memory_stats(device)
-            before = torch.cuda.memory_allocated(device)
-            self.seconds()
-            return self.held + torch.cuda.max_memory_allocated(device) - before
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would log each start and stop
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.seconds()
-        assert profile.kineto_results
-        events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
-        events.sort(key=lambda event: event.start_ns())
-        return self.held + max(itertools.accumulate(event.nbytes() for event in events))
+OURS = re.compile(r"_arm$|_aps$|_aps, image$|^SwinARM$|^GridLock$")
+Row = list[str]
 
 
-def interleave(steps: list[Step], rounds: int) -> list[list[float]]:
+def interleave(steps: Sequence[Step | OnnxStep], rounds: int) -> list[list[float]]:
     """The order turns in each round, so that none always inherits the same one's caches."""
     times: list[list[float]] = [[] for _ in steps]
     for turn in range(rounds):
@@ -96,7 +36,7 @@ def ratio(times: Iterable[float], others: Iterable[float]) -> str:
     return f"{median:.2f} ({low:.2f}–{high:.2f})"
 
 
-def compare(group: Builders, shape: Shape, args: argparse.Namespace) -> None:
+def compare(group: Builders, shape: Shape, args: argparse.Namespace) -> Iterator[Row]:
     rows = {name: [name, "×".join(map(str, shape))] for name in group}
     for training in (False, True):
         names = [name for name in group if not (training and name.startswith("GridLock"))]
@@ -110,19 +50,28 @@ def compare(group: Builders, shape: Shape, args: argparse.Namespace) -> None:
             rows[name] += [ratio(own, times[0]), f"{peak / peaks[0]:.2f}"]
         if args.compile:
             torch.compiler.reset()
-    for cells in rows.values():
-        print(f"| {' | '.join([*cells, '', ''][:6])} |", flush=True)
+    counted = [name for name in names if not (args.compile or name.endswith(TRITON))]
+    counts = [operations(group[name](), shape) for name in counted]
+    for index, (name, count) in enumerate(zip(counted, counts, strict=True)):
+        rows[name].append(f"{count / counts[0]:.2f} ({count})" if index else str(count))
+    yield from rows.values()
 
 
-def scale(group: Builders, shape: Shape, args: argparse.Namespace) -> None:
+def compare_exported(group: Builders, shape: Shape, args: argparse.Namespace) -> Iterator[Row]:
+    host, *others = interleave([OnnxStep(build(), shape) for build in group.values()], args.rounds)
+    cells = [f"{statistics.median(host) * 1e3:.0f} ms", *(ratio(own, host) for own in others)]
+    for name, cell in zip(group, cells, strict=True):
+        yield [name, "×".join(map(str, shape)), cell]
+
+
+def scale(group: Builders, shape: Shape, args: argparse.Namespace) -> Iterator[Row]:
     """A model whose cost is linear takes 10 times as long for each."""
     batch, height, width = shape
     shapes = [shape, (10 * batch, height, width), (batch, 2 * height, 5 * width)]
     for name, build in group.items():
         steps = [Step(name, build(), each, False, args) for each in shapes]
         usual, *larger = interleave(steps, args.rounds)
-        cells = [name, "×".join(map(str, shape)), *(ratio(each, usual) for each in larger)]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        yield [name, "×".join(map(str, shape)), *(ratio(each, usual) for each in larger)]
 
 
 def shapes_for(host: str, args: argparse.Namespace) -> list[Shape]:
@@ -133,11 +82,14 @@ def shapes_for(host: str, args: argparse.Namespace) -> list[Shape]:
 
 
 def chosen_groups(args: argparse.Namespace) -> list[Builders]:
-    on_triton = args.device != "cpu" and not args.compile and importlib.util.find_spec("triton")
+    is_eager = not (args.compile or args.onnx)
+    on_triton = args.device != "cpu" and is_eager and importlib.util.find_spec("triton")
     found = []
     for group in groups():
         host, *others = group
-        if names := [name for name in others if name in (args.models or others)]:
+        wanted = args.models or (filter(OURS.search, others) if args.onnx else others)
+        chosen = {*wanted, *(f"{name}, image" for name in args.models)}
+        if names := [name for name in others if name in chosen]:
             found.append({name: group[name] for name in (host, *names)})
             found[-1] |= {n + TRITON: group[n] for n in names if on_triton and OURS.search(n)}
     return found
@@ -156,6 +108,8 @@ def main() -> None:
     add(
         "--scaling", action="store_true", help="forward time at ten times the batch, and the pixels"
     )
+    add("--onnx", action="store_true", help="forward time in ONNX Runtime, on the CPU")
+    add("--json", type=Path, metavar="FILE", help="also write the table's rows there")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     if unknown := set(args.models) - set(known):
@@ -163,19 +117,32 @@ def main() -> None:
     if args.rounds < 2 or args.batch < 1:
         parser.error("--rounds must be at least 2, and --batch at least 1")
 
-    on_cpu = args.device == "cpu"
+    if args.onnx and (args.amp or args.compile or args.scaling):
+        parser.error("--onnx goes with none of --amp, --compile and --scaling")
+
+    on_cpu = args.device == "cpu" or args.onnx
     device = (
         f"{torch.get_num_threads()} threads" if on_cpu else torch.cuda.get_device_name(args.device)
     )
     mode = f"{'compiled' if args.compile else 'eager'}, {'bfloat16' if args.amp else 'float32'}"
+    if args.onnx:
+        mode = f"ONNX Runtime {importlib.import_module('onnxruntime').__version__}, float32"
     print(f"torch {torch.__version__}, timm {timm.__version__}, {device}, {mode}")
     print(f"Median ratio (quartiles) of {args.rounds} rounds\n")
-    titles = ["Forward", "Memory", "Training step", "Memory"]
-    titles = ["Model", "Input", *(["10× the batch", "10× the pixels"] if args.scaling else titles)]
+    measure, titles = compare, ["Forward", "Memory", "Training step", "Memory", "Operations"]
+    if args.scaling:
+        measure, titles = scale, ["10× the batch", "10× the pixels"]
+    if args.onnx:
+        measure, titles = compare_exported, ["Forward"]
+    table = [titles := ["Model", "Input", *titles]]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for group in chosen_groups(args):
         for shape in shapes_for(next(iter(group)), args):
-            (scale if args.scaling else compare)(group, shape, args)
+            for row in measure(group, shape, args):
+                table.append(row + [""] * (len(titles) - len(row)))
+                print(f"| {' | '.join(table[-1])} |", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(table))
 
 
 if __name__ == "__main__":

@@ -104,7 +104,9 @@ def _transformers(host: str, size: str, **any_size: bool) -> Builders:
 
 def _resnets(depth: int) -> Builders:
     host = f"resnet{depth}"
-    builders = _named(host, f"{host}_aps", f"resnetblur{depth}")
+    builders = _named(host, f"{host}_aps")
+    builders[f"{host}_aps, image"] = partial(timm.create_model, f"{host}_aps", aps_select="image")
+    builders |= _named(f"resnetblur{depth}")
     if importlib.util.find_spec("antialiased_cnns"):
         builders["antialiased-cnns"] = getattr(importlib.import_module("antialiased_cnns"), host)
     builders["circular padding alone"] = partial(with_circular_padding, host)

@@ -73,8 +73,8 @@ class Feeder:
         turns = [chosen[start : start + count] for start in range(0, len(chosen), count)]
         for turn in self.settings.with_progress(turns, "Auditing", count):
             pictures, outcome = next(own) if rank < len(turn) else ({}, [])
-            outcomes = zip(turn, self.ranks.gather(outcome), strict=False)
-            for reader, (sample, found) in enumerate(outcomes):
+            outcomes: list[list[Remark] | str] = self.ranks.gather(outcome)
+            for reader, (sample, found) in enumerate(zip(turn, outcomes, strict=False)):
                 if isinstance(found, str):
                     self.collection.skipped[sample.name] = found
                     continue

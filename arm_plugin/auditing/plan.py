@@ -37,7 +37,8 @@ class Plan:
         """Makers of the unshifted view and the shifted; with `ood`, three for each altered set."""
         makers = [partial(scene.view, shift) for shift in (Shift(), *self.shifts)]
         erasers = [partial(scene.erased, share, self.erased_at) for share in ERASED_SHARES]
-        for alter in map(cache, [scene.flipped, *erasers] if ood else []):
+        alterations: list[Callable[[], Scene]] = [scene.flipped, *erasers] if ood else []
+        for alter in (cache(each) for each in alterations):
             makers += [partial(_view, alter, shift) for shift in (Shift(), *self.shifts[:2])]
         return list(makers)
 

@@ -49,7 +49,7 @@ def joined(wanted: bool = True) -> Iterator[Ranks]:
         yield Ranks()
         return
     # Gloo, whatever the devices: only objects in the CPU's memory are sent.
-    group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+    group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
     if group is None:
         try:
             dist.init_process_group("gloo")
