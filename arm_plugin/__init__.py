@@ -1,5 +1,6 @@
 """Shift-stable vision models. Importing the package registers them with timm."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from arm_plugin import legacy, models
@@ -11,14 +12,14 @@ from arm_plugin.version import __version__
 
 if TYPE_CHECKING:
     from arm_plugin.auditing import audit as audit
+    from arm_plugin.steadying import steady as steady
 
 __all__ = ["GridLock", "Predictor", "__version__", "add_aps", "add_arm", "load", "models", "save"]
+_NEED_THE_AUDIT_EXTRA = dict(audit="arm_plugin.auditing", steady="arm_plugin.steadying")
 legacy.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "audit":  # on first use, because it needs the audit extra
-        from arm_plugin.auditing import audit
-
-        return audit
+    if name in _NEED_THE_AUDIT_EXTRA:  # so they are imported on first use
+        return getattr(importlib.import_module(_NEED_THE_AUDIT_EXTRA[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

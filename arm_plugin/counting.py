@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from arm_plugin.adapters.record import recorded
+from arm_plugin.adapters.replay import METHODS
 from arm_plugin.catalog import is_config
 from arm_plugin.checkpoints.agreement import OUR_OPTIONS
 from arm_plugin.checkpoints.header import architecture
@@ -104,8 +105,8 @@ def _compare_with_host(predictor: Predictor, size: tuple[int, int] | None) -> Co
 def _host_arguments(ours: dict[str, Any], classes: int) -> dict[str, Any]:
     """Empty for a model that is the host's own."""
     name, _, tag = ours["model_name"].partition(".")
-    host = {k: v for k, v in ours.items() if k not in (*OUR_OPTIONS, "add_arm", "add_aps")}
-    conversions = [ours.get("add_arm"), ours.get("add_aps")]
+    host = {k: v for k, v in ours.items() if k not in (*OUR_OPTIONS, *METHODS)}
+    conversions = [ours.get(method) for method in METHODS]
     if parts := re.fullmatch(r"(swin|deit)_([tsb])(_arm|_aps)+", name):
         distilled = "_distilled" * bool(host.pop("distilled", tag.startswith("distilled")))
         patches = "patch4_window7" if parts[1] == "swin" else "patch16"

@@ -25,6 +25,7 @@ ROWS = [
     ["training"],
     ["openmmlab"],
     ["auditing", "counting", "exporting", "legacy", "predicting"],
+    ["steadying"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}

@@ -1,9 +1,11 @@
 """`aps_select="image"` for any CNN: circular layers, and one choice around them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from arm_plugin.adapters import tracing
@@ -12,6 +14,7 @@ from arm_plugin.adapters.resnet import choose_in
 from arm_plugin.adapters.swapping import override
 from arm_plugin.layers.anchored import Anchored, is_map
 from arm_plugin.layers.aps import APSOptions, PhaseConv2d, Sampler
+from arm_plugin.ops.anchor import circular_phase
 
 
 class Anchoring(NamedTuple):
@@ -42,6 +45,16 @@ def is_anchored(model: nn.Module) -> bool:
         isinstance(each, Anchored) or (isinstance(each, Sampler) and each.select == "image")
         for each in model.modules()
     )
+
+
+def choice_of(model: nn.Module) -> Callable[[Tensor], Any] | None:
+    """What makes the model's one choice of phase from its input, if it makes one."""
+    for each in model.modules():
+        if isinstance(each, Anchored):
+            return partial(circular_phase, stride=each.aps_stride, frames=each.aps_frames)
+        if isinstance(each, Sampler) and each.select == "image" and each.total_stride > 1:
+            return each.input_phase
+    return None
 
 
 class _NearestInterpolation(TorchFunctionMode):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch.fx
 from torch import Tensor, nn
 
-from arm_plugin.adapters import anchoring, padding, record, tracing
+from arm_plugin.adapters import anchoring, blur, padding, record, tracing
 from arm_plugin.adapters.guards import restore_tables_on_load
 from arm_plugin.adapters.options import only_options
 from arm_plugin.adapters.swapping import extend
@@ -42,7 +42,7 @@ def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any
         model: Such as a ResNet, ConvNeXt, RegNet or MobileNetV2, a U-Net, an FPN, or a backbone.
         input_size: The probe's (channels, height, width), for a model that needs a certain one.
         options: `aps_select` is "input" (the default for classifiers) or "image" (for maps).
-            `aps_criterion` serves the first.
+            `aps_criterion` serves the first. `blur` is the size of a blur at every stride.
 
     Raises:
         UsageError: The result would not be exact. The model is then unchanged.
@@ -50,6 +50,9 @@ def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any
     chosen = _read_options(model, options)
     size = _probe_size(model, input_size)
     twin = tracing.stand_in(model)
+    blurred = list(blur.strided_layers(twin, size)) if chosen.blur > 1 else []
+    if blurred and blur.blurred_layers(model):
+        blur.add_blur(model, blurred, chosen.blur)  # which refuses another, before any change
     stride, is_dense = tracing.outline(twin, size)
     is_once = is_dense or anchoring.is_anchored(model)
     if options.get("aps_select", "image" if is_once else "input") == "image":
@@ -64,8 +67,9 @@ def add_aps(model: Model, input_size: tracing.Size | None = None, **options: Any
             raise _refusal(model, size, fault)
         _convert(model, blocks, chosen)
     restore_tables_on_load(model)
+    options.pop("blur", None)  # which has a record of its own
     record.note(model, "add_aps", dict(options, input_size=size))
-    return model
+    return blur.add_blur(model, blurred, chosen.blur) if blurred else model
 
 
 def _choose_once(
@@ -104,7 +108,7 @@ def _read_options(model: nn.Module, arguments: dict[str, Any]) -> APSOptions:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise UsageError(f"add_aps needs an eager torch module, not {type(model).__name__}.")
     options = only_options(APSOptions, {"aps_select": "input", **arguments})
-    offered = dict(aps_select=("input", "image"), blur=(1,), padding_mode=("circular",))
+    offered = dict(aps_select=("input", "image"), padding_mode=("circular",))
     for name, values in offered.items():
         if getattr(options, name) not in values:
             raise UsageError(

@@ -14,7 +14,11 @@ from arm_plugin.layers.circular import CircularAvgPool2d, CircularConvTranspose2
 def wrap_convolutions(model: nn.Module) -> None:
     """And the max pools and blurs between them."""
     for layer in list(model.modules()):
-        if is_centred_max_pool(layer):
+        if hasattr(layer, "blur_size") and hasattr(layer, "blur_border"):  # from `add_blur`
+            layer.blur_border = "circular"  # type: ignore[assignment]
+        if isinstance(layer, SampledMaxPool2d) and layer.sampler.select == "none":
+            layer.sampler.padding_mode = layer.sampler.blur_border = "circular"
+        elif is_centred_max_pool(layer):
             stride = to_2tuple(layer.stride)[0]
             sample_pool(layer, Sampler(stride, SamplingOptions()).train(layer.training))
         elif isinstance(layer, BlurPool2d):

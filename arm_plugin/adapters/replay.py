@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from arm_plugin.adapters import aps, arm
+from arm_plugin.adapters import aps, arm, blur
 from arm_plugin.adapters.record import Step, recorded
 from arm_plugin.errors import CheckpointError, UsageError
 from arm_plugin.layers.anchored import Anchored
 from arm_plugin.layers.aps import Sampler
 
-METHODS: dict[str, Callable[..., Any]] = dict(add_arm=arm.add_arm, add_aps=aps.add_aps)
+METHODS: dict[str, Callable[..., Any]] = dict(
+    add_arm=arm.add_arm, add_aps=aps.add_aps, add_blur=blur.add_blur
+)
 _BORN_WITH_APS = ("arm_plugin.models.", "arm_plugin.openmmlab.")
 
 
@@ -66,4 +68,6 @@ def sampling(model: nn.Module) -> dict[str, list[Any]]:
             found[name] = [each.aps_criterion]
         elif isinstance(each, Anchored):
             found[name] = [each.aps_stride, "image", each.aps_frames]
+        if (size := blur.blur_before(each)) > 1:
+            found[f"{name}'s blur"] = [size]
     return found

@@ -43,10 +43,12 @@ def stand_in(model: nn.Module) -> nn.Module:
     return twin
 
 
-def shrinkage(model: nn.Module, input_size: Size) -> dict[str, set[tuple[Size, int]]]:
+def shrinkage(
+    model: nn.Module, input_size: Size, call: Callable[[Tensor], Any] | None = None
+) -> dict[str, set[tuple[Size, int]]]:
     """For each module that makes a map smaller by a whole factor: the map's size, and the factor.
 
-    Global pooling does not count.
+    Global pooling does not count. `call` runs a model that takes more than pictures on the CPU.
     """
     found: dict[str, set[tuple[Size, int]]] = {}
 
@@ -54,12 +56,12 @@ def shrinkage(model: nn.Module, input_size: Size) -> dict[str, set[tuple[Size, i
         pair = [*inputs, output]
         if len(pair) == 2 and all(isinstance(x, Tensor) and x.dim() == 4 for x in pair):
             size, (rows, columns) = tuple(inputs[0].shape[2:]), output.shape[2:]
-            factor = size[0] // rows
+            factor = size[0] // max(rows, 1)
             is_global = rows * columns == 1 and not any(map(_has_stride, module.modules()))
             if factor > 1 and not is_global and size == (factor * rows, factor * columns):
                 found.setdefault(name, set()).add((size, factor))
 
-    _run(model, _pictures(input_size, []), lambda *_: None, note)
+    _run(model, _pictures(input_size, []), lambda *_: None, note, call)
     return found
 
 
@@ -144,7 +146,11 @@ def _pictures(input_size: Size, shifts: list[int]) -> Tensor:
 
 
 def _run(
-    model: nn.Module, pictures: Tensor, before: Callable[..., None], after: Callable[..., None]
+    model: nn.Module,
+    pictures: Tensor,
+    before: Callable[..., None],
+    after: Callable[..., None],
+    call: Callable[[Tensor], Any] | None = None,
 ) -> Any:
     try:
         with ExitStack() as hooks, torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -152,7 +158,7 @@ def _run(
             for name, module in model.named_modules():
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
-            return model(pictures)
+            return (call or model)(pictures)
     except Exception as error:  # the model's own code, which may raise anything
         raise UsageError(
             f"{type(model).__name__} does not run on a {tuple(pictures.shape)} probe ({error}). "

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from arm_plugin.auditing.layers import feature_errors
+from arm_plugin.auditing.layers import feature_errors, has_layers
 from arm_plugin.auditing.plan import Plan
 from arm_plugin.auditing.settings import Settings
+from arm_plugin.auditing.spectrum import bands, pan, strides_of
 from arm_plugin.auditing.tasks import TASKS
 from arm_plugin.data.bands import Picture
 from arm_plugin.data.collection import Collection, Sample
-from arm_plugin.data.views import Scene
+from arm_plugin.data.views import Scene, Shift
 from arm_plugin.inference import Predictor
 from arm_plugin.inference.ranks import Ranks
 
@@ -41,6 +42,8 @@ class Evaluator:
         self.device = device
         self.task = TASKS[predictor.task](predictor, collection, settings)
         self._deltas: dict[int, dict[str, tuple[float, float]]] = {}
+        self._pans: dict[int, Tensor] = {}
+        self._strides: dict[str, int] = {}
         self._places = array("q")
         self._answers: list[Any] = []  # on the views of the present image
         self._tallies: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -64,6 +67,13 @@ class Evaluator:
     def _score(self, case: Case) -> None:
         if case.place < self.settings.delta_images:
             self._deltas[case.place] = feature_errors(self.predictor, case.scene)
+        if (
+            case.place < self.settings.pan_images
+            and self.task.is_cheap
+            and has_layers(self.predictor)
+        ):
+            self._pans[case.place] = pan(self.predictor, case.scene)
+            self._strides = self._strides or strides_of(self.predictor, case.scene.view(Shift()))
         for name, pair in self.task.score(
             self._answers, case.plan, case.sample, case.scene
         ).items():
@@ -82,6 +92,14 @@ class Evaluator:
         self._deltas = dict(sorted(item for each in deltas for item in each.items()))
         self.predictor.notes = list(dict.fromkeys(note for each in notes for note in each))
         self.task.merge(ranks, order.tolist())
+        pans, strides = zip(*ranks.gather((self._pans, self._strides)), strict=True)
+        self._pans = {place: found for each in pans for place, found in each.items()}
+        self._strides = max(strides, key=len)
+
+    @property
+    def spectrum(self) -> list[dict[str, Any]]:
+        pans = [self._pans[place] for place in sorted(self._pans)]
+        return bands(pans, self._strides) if pans else []
 
     @property
     def deltas(self) -> dict[str, list[tuple[float, float]]]:

@@ -18,6 +18,11 @@ _MAX_PREFIX_TOKENS = 9
 _MAX_BLOCK_LAYERS = 8
 
 
+def has_layers(predictor: Predictor) -> bool:
+    closed = torch.jit.ScriptModule | torch.fx.GraphModule | GridLock
+    return isinstance(predictor.model, nn.Module) and not isinstance(predictor.model, closed)
+
+
 def feature_errors(predictor: Predictor, scene: Scene) -> dict[str, tuple[float, float]]:
     """Each layer's δ under a circular shift by (1, 1), in the order in which the layers run.
 
@@ -25,14 +30,12 @@ def feature_errors(predictor: Predictor, scene: Scene) -> dict[str, tuple[float,
     The second is the layer's own: for a shift of its input, by one cell.
     """
     model = predictor.model
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule | GridLock):
-        return {}
-    if predictor.fixed_batch not in (None, 2) or isinstance(model, torch.fx.GraphModule):
+    if not has_layers(predictor) or predictor.fixed_batch not in (None, 2):
         return {}
     errors: dict[str, tuple[float, float]] = {}
     own: dict[str, float] = {}
     channels_last = getattr(model, "output_fmt", None) == "NHWC"
-    as_maps = partial(_as_maps, size=scene.window, channels_last=channels_last)
+    as_maps = partial(as_maps_of, size=scene.window, channels_last=channels_last)
 
     def before(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if name in own or not args or not isinstance(args[0], Tensor):
@@ -51,7 +54,7 @@ def feature_errors(predictor: Predictor, scene: Scene) -> dict[str, tuple[float,
     is_openmmlab = hasattr(model, "data_preprocessor")  # whose heads take several maps at once
     backbone = getattr(model, "backbone", model) if is_openmmlab else model
     with ExitStack() as hooks:
-        for name, layer in _blocks(backbone):
+        for name, layer in blocks(backbone):
             hooks.enter_context(
                 layer.register_forward_pre_hook(partial(before, name), with_kwargs=True)
             )
@@ -60,22 +63,22 @@ def feature_errors(predictor: Predictor, scene: Scene) -> dict[str, tuple[float,
     return errors
 
 
-def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Open networks, stages and stacks, but not the blocks in them."""
     for name, child in module.named_children():
         parts = list(child.modules())
         is_stack = any(isinstance(part, nn.ModuleList | nn.ModuleDict) for part in parts)
         is_deep = sum(isinstance(part, nn.Conv2d | nn.Linear) for part in parts) > _MAX_BLOCK_LAYERS
         if is_stack or is_deep or isinstance(child, nn.Sequential) or hasattr(child, "blocks"):
-            yield from _blocks(child, f"{prefix}{name}.")
+            yield from blocks(child, f"{prefix}{name}.")
         elif not isinstance(child, nn.Identity | nn.Dropout):
             yield prefix + name, child
 
 
-def _as_maps(output: Any, size: list[int], channels_last: bool) -> Tensor | None:
-    """(2, C, H, W), from maps in either order or from tokens. The input's shape tells which."""
+def as_maps_of(output: Any, size: list[int], channels_last: bool, batch: int = 2) -> Tensor | None:
+    """(batch, C, H, W), from maps in either order or from tokens. The input's shape tells which."""
     output = output[0] if isinstance(output, tuple | list) and output else output
-    if not isinstance(output, Tensor) or output.dim() < 3 or len(output) != 2:
+    if not isinstance(output, Tensor) or output.dim() < 3 or len(output) != batch:
         return None
     grids = [tuple((side + up * (s - 1)) // s for side in size) for s in _STRIDES for up in (1, 0)]
     if output.dim() == 3:

@@ -55,6 +55,7 @@ class Settings:
     amp: bool | str = False
     workers: int | None = None
     distributed: bool = False
+    pan_images: int = 2
 
     def __post_init__(self) -> None:
         ranges = dict(
@@ -64,6 +65,7 @@ class Settings:
             circular_shift=(1, 1024),
             crop_shift=(1, 128),
             delta_images=(0, None),
+            pan_images=(0, None),
             ap_offset=(0, 15),
             batch_size=(1, None),
             workers=(0, 64),

@@ -84,6 +84,8 @@ def _model_entry(model: Evaluator, is_tensor: bool) -> dict[str, Any]:
         worst = sorted(layers, key=lambda layer: -layer["own"])[:_LOSING_LAYERS]
         entry["delta"] = layers
         entry["losing_layers"] = [layer["layer"] for layer in worst if layer["own"] > 0]
+    if spectrum := model.spectrum:
+        entry["spectrum"] = spectrum
     framing = dataclasses.asdict(predictor.preprocessing.framing(predictor.task, is_tensor))
     return (
         entry

@@ -19,6 +19,7 @@ _NUMBERS = {
     "circular_shift": "the largest, in pixels (default: 32 at 224 px, 3 at 32 px)",
     "crop_shift": "the largest, in pixels (default: 4 at 224 px, 3 at 32 px)",
     "delta_images": "measure δ by layer on the first N images; 0 turns it off (default: 16)",
+    "pan_images": "pan over the first N images, to find which strides alias (default: 2)",
     "ap_offset": "ΔAP's largest offset; 0 turns it off (default: 1)",
     "batch_size": "views in one forward pass",
     "workers": "threads that prepare views (default: 2 on a CPU, 8 on a GPU)",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from arm_plugin.errors import UsageError
 
@@ -26,6 +27,15 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, self.group)
         return values
+
+    def average(self, tensors: list[Tensor]) -> None:
+        """In place, and in one message."""
+        if self.count > 1:
+            joined = torch.cat([each.flatten() for each in tensors])
+            dist.all_reduce(joined, group=self.group)
+            parts = (joined / self.count).split([each.numel() for each in tensors])
+            for each, part in zip(tensors, parts, strict=True):
+                each.copy_(part.view(each.shape))
 
     def own_device(self, device: str) -> str:
         """A GPU for each rank, where `device` names none."""
@@ -48,7 +58,7 @@ def joined(wanted: bool = True) -> Iterator[Ranks]:
     if not wanted or not (is_launched() or dist.is_initialized()):
         yield Ranks()
         return
-    # Gloo, whatever the devices: only objects in the CPU's memory are sent.
+    # Gloo, which serves objects and the tensors of any device.
     group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
     if group is None:
         try:

@@ -100,7 +100,6 @@ class Sampler(nn.Module):
         self.stride = stride
         self.total_stride = total_stride
         self.learned = learned
-        self.blur = int(options.blur)
         self.padding_mode = options.padding_mode
         self.criterion = options.aps_criterion if isinstance(options, APSOptions) else "none"
         self.select = options.aps_select if isinstance(options, APSOptions) else "none"
@@ -108,8 +107,12 @@ class Sampler(nn.Module):
         self.blur_border = "reflect" if self.select == "authors" else options.blur_border
         if self.padding_mode == "circular":
             self.blur_border = "circular"
-        self.dense = self.blur > 1 or self.select in ("output", "authors")
-        self.layer_stride = 1 if self.dense else stride
+        self.set_blur(int(options.blur))
+
+    def set_blur(self, size: int) -> None:
+        self.blur = size
+        self.dense = size > 1 or self.select in ("output", "authors")
+        self.layer_stride = 1 if self.dense else self.stride
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Earlier pickles lack these.

@@ -23,7 +23,9 @@ def subsample(x: Tensor, phase: Optional[Tensor], stride: int, blur: int, border
         return x if stride == 1 else gather(x, phase, [0, 0], size, stride, border)
     start = -((blur - 1) // 2)
     reach = [(size[0] - 1) * stride + blur, (size[1] - 1) * stride + blur]
-    x = gather(x, phase, [start, start], reach, 1, border)
+    margin = -start if phase is None and border == "zeros" and blur % 2 == 1 else 0
+    if margin == 0:  # else the convolution pads, with no copy
+        x = gather(x, phase, [start, start], reach, 1, border)
     if blur == 2:
         return F.avg_pool2d(x, 2, stride)
     taps = x.new_ones(1)  # made on the device, because a copy from the host would wait for it
@@ -31,8 +33,8 @@ def subsample(x: Tensor, phase: Optional[Tensor], stride: int, blur: int, border
         taps = (F.pad(taps, [1, 0]) + F.pad(taps, [0, 1])) / 2
     kernel = (taps[:, None] * taps).expand(x.shape[1], 1, blur, blur)
     if x.is_cpu and x.dtype == torch.bfloat16:  # oneDNN's strided kernel is ten times slower there
-        return F.conv2d(x, kernel, groups=x.shape[1])[:, :, ::stride, ::stride]
-    return F.conv2d(x, kernel, stride=stride, groups=x.shape[1])
+        return F.conv2d(x, kernel, padding=margin, groups=x.shape[1])[:, :, ::stride, ::stride]
+    return F.conv2d(x, kernel, stride=stride, padding=margin, groups=x.shape[1])
 
 
 def conv_at_phase(
@@ -82,6 +84,8 @@ def max_pool_at_phase(
     x: Tensor, phase: Optional[Tensor], size: int, stride: int, border: str
 ) -> Tensor:
     """Max pooling whose first window is centred on `phase`. An even one reaches further on."""
+    if phase is None and border == "zeros" and size % 2 == 1:
+        return F.max_pool2d(x, size, stride, size // 2)
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
     border = "circular" if border == "circular" else "replicate"
     if not torch.jit.is_scripting():

@@ -166,7 +166,7 @@ def test_a_model_that_stays_variant_is_refused_unchanged_and_the_fault_named(bui
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(blur=3), "only blur=1"),
+        (dict(blur=4), "blur=4"),
         (dict(aps_criterion="l3"), "aps_criterion='l3'"),
         (dict(criterion="l1"), "Unknown argument criterion"),
         (dict(input_size=(3, 33, 33)), "total stride must divide input_size"),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from arm_plugin.auditing.settings import ERASED_SHARES
 
 _SHIFTS = {"circular": "circular", "crop": "crop", "subpixel": "sub-pixel"}
+_NOTABLE = 0.05
 CONFIDENCE = {
     "classification": "Probability of the unshifted view's label",
     "detection": "Share of confident boxes that stay",
@@ -127,6 +128,20 @@ def comparison(difference: dict[str, Any]) -> str:
     return f"Against {difference['baseline']}: {'; '.join(parts)}." if parts else ""
 
 
+def _periods(spectrum: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for band in spectrum:
+        low, high = band["period"] // 2, band["period"]
+        period = f"over {low}" if band is spectrum[-1] else f"of {low} to {high}"
+        source = f" ({', '.join(band['layers'])})" * bool(band["layers"])
+        if max(band["half_pixel"], band["one_pixel"]) >= _NOTABLE:
+            lines.append(
+                f"Periods {period} px{source} make {band['half_pixel']:.0%} of its logits' change "
+                f"over half a pixel, and {band['one_pixel']:.0%} over one."
+            )
+    return lines
+
+
 def findings(data: dict[str, Any]) -> list[tuple[str, list[str]]]:
     """For each model, its name and its sentences, the verdict first."""
     found = []
@@ -136,6 +151,7 @@ def findings(data: dict[str, Any]) -> list[tuple[str, list[str]]]:
             lines.append("A box stays only at IoU > 0.9, which small boxes lose easily.")
         if model.get("losing_layers"):
             lines.append(f"Stability is lost most at {', '.join(model['losing_layers'])}.")
+        lines += _periods(model.get("spectrum", []))
         lines += [*model["notes"], look_up(model, "corruptions/note")]
         found.append((model["name"], [line for line in lines if line]))
     return found

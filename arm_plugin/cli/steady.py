@@ -1,0 +1,67 @@
+"""`arm-plugin steady`."""
+
+import argparse
+import sys
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from arm_plugin.cli import models
+from arm_plugin.data.collection import every_image
+from arm_plugin.errors import UsageError
+from arm_plugin.files import check_outputs, printable
+from arm_plugin.inference import ranks, saving
+from arm_plugin.inference.factory import files_of, load
+
+NO_BETTER = 3
+_OPTIONS = ("steps", "minutes", "keep_architecture", "aps", "rate", "pair_weight", "seed")
+
+
+def add_commands(commands: Any) -> None:
+    command = commands.add_parser("steady", help="make a trained model steadier, without labels")
+    add = command.add_argument
+    add("model", nargs="+", metavar="MODEL", help=models.MODEL_HELP)
+    add("--images", required=True, metavar="PATH", help="a folder of some hundreds of images")
+    add("--out", required=True, metavar="FILE", help="the result, ending in .safetensors")
+    add("--steps", type=int, metavar="N", help="how long to tune (default: 1200)")
+    add("--minutes", type=float, metavar="N", help="as many steps as fit into this time")
+    add("--keep-architecture", action="store_true", help="change only the weights")
+    add("--aps", action="store_true", help="also make it exact under circular shifts")
+    add("--rate", type=float, metavar="SHARE", help="of each weight's size, for each step")
+    add("--pair-weight", type=float, metavar="N", help="more is steadier, and drifts further")
+    add("--seed", type=int, metavar="N", help="for the views, and the images that are set aside")
+    add("--workers", type=int, metavar="N", help="threads that make views (default: 2)")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    models.add_options(command)
+    command.set_defaults(run=_steady)
+
+
+def _steady(args: argparse.Namespace) -> int:
+    from arm_plugin.steadying.run import run
+    from arm_plugin.steadying.settings import Settings
+
+    (source, checkpoint), out = models.one(args.model, "steady"), Path(args.out).expanduser()
+    if out.suffix != ".safetensors":
+        raise UsageError(f"--out {out} must end in .safetensors.")
+    state = out.with_name(f"{out.name}.state")
+    others = [*files_of(source), *files_of(checkpoint), *filter(None, [args.classes])]
+    check_outputs(
+        {"--out": out, "Its state": state}, chain(others, every_image(args.images).files())
+    )
+    given = {name: getattr(args, name) for name in (*_OPTIONS, "workers", "device")}
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = Settings(**given, state=state, distributed=True)
+
+    def warn(text: str) -> None:
+        if ranks.is_first():
+            print(f"arm-plugin: {printable(text)}", file=sys.stderr, flush=True)
+
+    outcome = run(load(source, checkpoint, **models.options(args)), args.images, settings, warn)
+    if not ranks.is_first():
+        return 0
+    saving.write(outcome.predictor, out)
+    state.unlink()
+    print(f"{outcome.report}\n\n{outcome.summary}\nWrote {out}.", flush=True)
+    for failure in outcome.failures:
+        warn(failure)
+    return NO_BETTER if outcome.failures else 0

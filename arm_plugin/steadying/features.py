@@ -1,0 +1,77 @@
+"""The maps of a model's backbone on which the copy is compared with the original."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arm_plugin.auditing.layers import as_maps_of, blocks
+from arm_plugin.errors import UsageError
+from arm_plugin.inference import Predictor
+
+_STAGES = 3
+
+
+class _Enough(BaseException):
+    """Ends a forward pass at the last map. No handler of a model's errors may catch it."""
+
+
+def backbone_of(predictor: Predictor) -> str:
+    """A path in the model. A classifier is its own backbone."""
+    named = [] if predictor.task == "classification" else predictor.model.named_modules()
+    names = [name for name, _ in named]
+    ends = ("backbone", "encoder")
+    return next((name for end in ends for name in names if name.rpartition(".")[2] == end), "")
+
+
+def stage_ends(predictor: Predictor, views: Tensor) -> list[str]:
+    """The last block at each of the coarsest resolutions, before any that enlarges the maps."""
+    path, ends = backbone_of(predictor), dict[int, str]()
+
+    def note(name: str, maps: Tensor) -> None:
+        if (cells := maps[0, 0].numel()) > min(ends, default=cells):
+            raise _Enough
+        ends[cells] = name
+
+    names = [
+        name for name, _ in blocks(predictor.model.get_submodule(path), f"{path}." * bool(path))
+    ]
+    with torch.no_grad():
+        _run(predictor, names, views, note)
+    if not ends:
+        raise UsageError(f"No layer of {predictor.name} gives a map, so there is nothing to match.")
+    return list(ends.values())[-_STAGES:]
+
+
+def features(predictor: Predictor, names: list[str], views: Tensor) -> list[Tensor]:
+    """(B, C, h, w) from each of these blocks. Nothing after the last one runs."""
+    found: dict[str, Tensor] = {}
+
+    def note(name: str, maps: Tensor) -> None:
+        found.setdefault(name, maps.to(torch.float32, copy=True))  # the next may work in place
+        if name == names[-1]:
+            raise _Enough
+
+    _run(predictor, names, views, note)
+    return [found[name] for name in names]
+
+
+def _run(
+    predictor: Predictor, names: list[str], views: Tensor, note: Callable[[str, Tensor], None]
+) -> None:
+    model = predictor.model
+    is_last = any(getattr(each, "output_fmt", None) == "NHWC" for each in model.modules())
+
+    def after(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if (maps := as_maps_of(output, list(views.shape[2:]), is_last, len(views))) is not None:
+            note(name, maps)
+
+    with ExitStack() as hooks, suppress(_Enough):
+        for name in names:
+            hooks.enter_context(
+                model.get_submodule(name).register_forward_hook(partial(after, name))
+            )
+        predictor.run(predictor.preprocessing.normalise(views))

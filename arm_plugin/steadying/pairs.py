@@ -1,0 +1,104 @@
+"""Pairs of views that lie a little apart, and the images that are set aside."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from arm_plugin.data.collection import Sample, readable, subset
+from arm_plugin.data.images import UnreadableImage
+from arm_plugin.data.views import SMALL_INPUT, Scene, Shift
+from arm_plugin.errors import UsageError
+from arm_plugin.inference import Predictor
+
+SMALL_VIEW = 128  # a third of the work of 224 px, and still 4×4 cells at a stride of 32
+_PIXELS_IN_A_STEP = 8 * SMALL_VIEW**2
+_REACHES = (0.5, 1.5, 4.0)
+_MOST_ASIDE, _ENOUGH_ASIDE, _COMPARED = 200, 50, 400
+_TRIES = 100
+
+
+def set_aside(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
+    """Those to tune on, and a tenth for the audit: more of a small set, and at most 200."""
+    if len(samples) < 2:
+        raise UsageError("steady needs two images at the very least, and some hundreds to do well.")
+    count = max(len(samples) // 10, min(len(samples) // 4, _ENOUGH_ASIDE), 1)
+    aside = subset(samples, min(count, _MOST_ASIDE), seed)
+    known = set(map(id, aside))
+    return [sample for sample in samples if id(sample) not in known], aside
+
+
+def doubts(predictor: Predictor, tuning: list[Sample], aside: list[Sample]) -> list[str]:
+    """Why the images that are set aside may prove nothing."""
+    found = []
+    if len(aside) < _ENOUGH_ASIDE:
+        found.append(
+            f"Only {len(aside)} images are set aside, too few to prove anything. "
+            f"Give {4 * _ENOUGH_ASIDE} or more in all."
+        )
+    theirs, ours = (_thumbnails(predictor, subset(part, _COMPARED, 0)) for part in (tuning, aside))
+    if (copies := int(((ours @ theirs.T).amax(1) > 0.98).sum())) > len(ours) // 4:
+        found.append(
+            f"{copies} of the {len(ours)} images that are set aside are near-identical to ones "
+            "that it is tuned on, as frames of one video are, so they prove nothing."
+        )
+    return found
+
+
+def _thumbnails(predictor: Predictor, samples: list[Sample]) -> Tensor:
+    """Unit vectors, whose products are correlations."""
+    skipped: dict[str, str] = {}
+    pictures = readable(samples, skipped, predictor.preprocessing.reading)
+    small = [F.adaptive_avg_pool2d(predictor.view(predictor.scene(*p)), 12) for p in pictures]
+    if not small:
+        raise UsageError(f"Too few images can be read. {next(iter(skipped.values()))}")
+    maps = torch.stack(small)
+    return F.normalize((maps - maps.mean((2, 3), keepdim=True)).flatten(1))
+
+
+def window_of(whole: Scene, size: list[int], zoom: float) -> Scene:
+    """At `zoom` times the scale at which the model sees the picture, or enough to fill it."""
+    share = min(min(size) / (zoom * min(whole.resized)), 1)
+    window: dict[str, Any] = dict(size=tuple(size), crop_pct=share, limits=None, border=None)
+    return Scene(whole.picture, dataclasses.replace(whole.framing, **window), 0)
+
+
+class Pairs:
+    """A batch depends on its key alone, so a run repeats and resumes with no state here."""
+
+    def __init__(self, predictor: Predictor, samples: Sequence[Sample], size: list[int]) -> None:
+        self.predictor, self.samples, self.size = predictor, samples, size
+        self.count = min(max(_PIXELS_IN_A_STEP // (size[0] * size[1]), 2), 64)
+        self.skipped: dict[str, str] = {}
+
+    def batch(self, key: Sequence[int]) -> Tensor:
+        """(2 × count, C, H, W): the first views, and then their partners."""
+        random = np.random.default_rng(key)
+        firsts, seconds = zip(*(self._pair(random) for _ in range(self.count)), strict=True)
+        return torch.stack(firsts + seconds)
+
+    def _pair(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+        zoom = 1 if min(self.size) <= SMALL_INPUT else np.exp(random.uniform(-0.5, 0.25))
+        scene = window_of(self._any_scene(random), self.size, zoom)
+        room = [max((a - b) // 2 - 4, 0) for a, b in zip(scene.resized, self.size, strict=True)]
+        place = np.array([random.integers(-each, each + 1) for each in room])
+        step = random.uniform(-1, 1, 2) * random.choice(_REACHES)
+        first, second = (
+            scene.view(Shift("subpixel", *at.tolist())) for at in (place, place + step)
+        )
+        return (first.flip(2), second.flip(2)) if random.random() < 0.5 else (first, second)
+
+    def _any_scene(self, random: np.random.Generator) -> Scene:
+        for _ in range(_TRIES):
+            sample = self.samples[random.integers(len(self.samples))]
+            try:
+                picture = sample.open(self.predictor.preprocessing.reading)
+            except UnreadableImage as error:
+                self.skipped[sample.name] = str(error)
+            else:
+                return self.predictor.scene(sample, picture)
+        raise UsageError(f"Too few images can be read. {self.skipped[sample.name]}")

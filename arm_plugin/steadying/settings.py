@@ -1,0 +1,43 @@
+"""The options of `steady`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from arm_plugin.errors import UsageError, as_numbers, check_integer
+from arm_plugin.inference.factory import check_device
+
+USUAL_STEPS = 1200
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/steady.md explains each."""
+
+    steps: int | None = None
+    minutes: float | None = None
+    keep_architecture: bool = False
+    aps: bool = False
+    rate: float = 3e-3
+    pair_weight: float = 2.0
+    seed: int = 0
+    device: str | None = None
+    workers: int = 2
+    state: str | Path | None = None
+    progress: bool = True
+    distributed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            check_integer("steps", self.steps, 1)
+        check_integer("seed", self.seed, 0, 2**32 - 1)
+        check_integer("workers", self.workers, 0, 64)
+        for name in ("minutes", "rate", "pair_weight"):
+            value = getattr(self, name)
+            if value is not None and not 0 < as_numbers(name, value)[0] < math.inf:
+                raise UsageError(f"{name}={value!r} must be a number above 0.")
+        if self.steps and self.minutes:
+            raise UsageError("steps and minutes both set the length. Give one of them.")
+        if self.keep_architecture and self.aps:
+            raise UsageError("APS changes the architecture, so it cannot go with keeping that.")
+        check_device(self.device)

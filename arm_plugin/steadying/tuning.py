@@ -1,0 +1,142 @@
+"""Tunes the copy to match the original's maps, and to agree with itself across a shift."""
+
+import io
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from arm_plugin.adapters.anchoring import choice_of
+from arm_plugin.errors import CheckpointError, DivergenceError, first_line
+from arm_plugin.files import write_whole
+from arm_plugin.inference import Predictor
+from arm_plugin.inference.ranks import Ranks
+from arm_plugin.inference.streaming import ahead
+from arm_plugin.ops.sampling import translate
+from arm_plugin.steadying.features import features
+from arm_plugin.steadying.pairs import Pairs
+from arm_plugin.steadying.settings import USUAL_STEPS, Settings
+
+_SAVE_SECONDS = 60
+_LEAST_SIZE = 0.02  # or a tensor that starts at zero would never move
+_EARLIER_STAGES = 0.25  # their weight in the loss
+
+
+class Tuner:
+    """Both models evaluate throughout, so the norms' statistics stay as they are."""
+
+    def __init__(
+        self,
+        original: Predictor,
+        copy: Predictor,
+        ends: list[str],
+        pairs: Pairs,
+        settings: Settings,
+    ) -> None:
+        self.original, self.copy, self.ends = original, copy, ends
+        self.pairs, self.settings = pairs, settings
+        self.weights = [each for each in copy.parameters() if each.is_floating_point()]
+        self.rates = [
+            settings.rate * max(each.detach().square().mean().sqrt().item(), _LEAST_SIZE)
+            for each in self.weights
+        ]
+        self.optimizer = torch.optim.Adam([dict(params=[each]) for each in self.weights])
+        self.step, self.steps = 0, settings.steps or (0 if settings.minutes else USUAL_STEPS)
+
+    def loss(self, views: Tensor) -> Tensor:
+        views = views.to(self.copy.device)
+        with torch.no_grad():
+            targets = features(self.original, self.ends, views)
+        maps = self._in_place(features(self.copy, self.ends, views), views)
+        # The original's mean over both views has less of its aliasing than either.
+        targets = [each.unflatten(0, (2, -1)).mean(0) for each in targets]
+        maps = [each.unflatten(0, (2, -1)) for each in maps]
+        *earlier, last = map(_error, maps, targets)
+        pooled, wanted = maps[-1].mean((-2, -1)), targets[-1].mean((-2, -1))
+        pair = (pooled[0] - pooled[1]).square().mean() / _spread(wanted)
+        matching = _EARLIER_STAGES * sum(earlier) + last + _error(pooled, wanted)
+        return matching + self.settings.pair_weight * pair
+
+    def _in_place(self, maps: list[Tensor], views: Tensor) -> list[Tensor]:
+        """Moved back, where the copy has rolled the picture and the original has not."""
+        if choice_of(self.original.model) or not (choose := choice_of(self.copy.model)):
+            return maps
+        phase = choose(self.copy.preprocessing.normalise(views))
+        return [translate(x, phase * (x.shape[2] / views.shape[2]), "circular") for x in maps]
+
+    def tune(self, ranks: Ranks, identity: str) -> None:
+        """`identity` tells this run's saved state from another's."""
+        path = self.settings.state and Path(self.settings.state)
+        if path and path.exists():
+            self._resume(path, identity)
+        self.steps = self.steps or min(ranks.gather(self._steps_in_time()))
+        keys = ([self.settings.seed, step, ranks.rank] for step in range(self.step, self.steps))
+        hidden = None if self.settings.progress and ranks.rank == 0 else True
+        batches, saved = ahead(self.pairs.batch, keys, self.settings.workers, 1), time.monotonic()
+        bar = tqdm(batches, "Tuning", self.steps, initial=self.step, leave=False, disable=hidden)
+        for views in bar:
+            bar.set_postfix(loss=f"{self._take_step(views, ranks):.3f}", refresh=False)
+            is_due = time.monotonic() - saved > _SAVE_SECONDS or self.step == self.steps
+            if path and is_due and ranks.rank == 0:
+                self._save(path, identity)
+                saved = time.monotonic()
+
+    def _take_step(self, views: Tensor, ranks: Ranks) -> float:
+        warmth = min((self.step + 1) / (0.05 * self.steps), 1)
+        share = warmth * (1 + math.cos(math.pi * self.step / self.steps)) / 2
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = share * rate
+        (loss := self.loss(views)).backward()
+        ranks.average([each.grad for each in self.weights if each.grad is not None])
+        if not torch.nn.utils.clip_grad_norm_(self.weights, math.inf).isfinite():
+            raise DivergenceError(f"The loss is not finite at step {self.step + 1}. Lower --rate.")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        return loss.item()
+
+    def _steps_in_time(self) -> int:
+        seconds = []
+        for trial in range(4):
+            start = time.perf_counter()
+            (loss := self.loss(self.pairs.batch([trial]))).backward()
+            loss.item()  # which waits for a GPU
+            seconds.append(time.perf_counter() - start)
+        self.optimizer.zero_grad()
+        with_update = 1.1 * sum(seconds[1:]) / 3
+        return max(int(60 * (self.settings.minutes or 0) / with_update), 1)
+
+    def _save(self, path: Path, identity: str) -> None:
+        state = dict(model=self.copy.model.state_dict(), optimizer=self.optimizer.state_dict())
+        torch.save(
+            state | dict(identity=identity, step=self.step, steps=self.steps), file := io.BytesIO()
+        )
+        write_whole(path, file.getvalue())
+
+    def _resume(self, path: Path, identity: str) -> None:
+        try:
+            state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+            is_ours = state["identity"] == identity
+        except Exception as error:  # a damaged file can raise nearly anything
+            raise CheckpointError(f"{path} is no state of steady: {first_line(error)}") from error
+        if not is_ours:
+            raise CheckpointError(
+                f"{path} is from a run with another model, images or options. Repeat those to go "
+                "on with it, or delete the file."
+            )
+        self.copy.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.step, self.steps = state["step"], state["steps"]
+
+
+def _error(found: Tensor, target: Tensor) -> Tensor:
+    return (found - target).square().mean() / _spread(target)
+
+
+def _spread(target: Tensor) -> Tensor:
+    """The variance within channels. A channel's offset says nothing of a picture."""
+    return target.transpose(0, 1).flatten(1).var(1).mean().clamp_min(1e-12)

@@ -1,0 +1,178 @@
+import copy
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from arm_plugin import GridLock, add_aps, load, save, steady
+from arm_plugin.adapters.arm import arms
+from arm_plugin.adapters.blur import blurred_layers
+from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.steadying import tuning
+from arm_plugin.steadying.settings import Settings
+from tests.adapters.test_add_aps import largest_change, trained
+from tests.adapters.test_anchoring import UNet
+from tests.auditing import known
+from tests.models.small import host
+from tests.training.commands import command, free_port, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* set aside", "ignore:The result")
+
+
+def textures(count, side=32, seed=0):
+    """Colours that differ between pictures, under a grain that aliases."""
+    generator = torch.Generator().manual_seed(seed)
+    coarse = F.interpolate(torch.rand(count, 3, 3, 3, generator=generator), side, mode="bilinear")
+    return 0.7 * coarse + 0.3 * torch.rand(count, 1, side, side, generator=generator)
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1)]
+    return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+
+
+def quickly(model, images=None, **options):
+    images = textures(8) if images is None else images
+    return steady(model, images, **dict(steps=2, progress=False, workers=0) | options)
+
+
+def same_weights(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(a.equal(b) for a, b in pairs)
+
+
+@pytest.mark.parametrize(("keep", "most"), [(False, 0.6), (True, 0.9)])
+def test_the_copy_is_steadier_on_new_pictures_and_the_original_stays(keep, most):
+    model, x = network(), textures(32, seed=1)
+    result = quickly(
+        model, textures(80), steps=30, rate=0.01, pair_weight=20, keep_architecture=keep
+    )
+    assert same_weights(model, network()) and model.training and not blurred_layers(model)
+    assert bool(blurred_layers(result)) != keep and result[-1].weight.equal(model[-1].weight)
+    before, after = ((m(x) - m(x.roll((1, 1), (2, 3)))).norm() for m in (model, result))
+    assert after < most * before
+    assert (result(x) - model(x)).norm() < 0.1 * model(x).norm()
+
+
+def test_with_aps_it_is_exact():
+    assert largest_change(quickly(network(), aps=True), textures(2, 64)) < 1e-5
+
+
+def test_maps_that_aps_has_moved_are_compared_in_their_place(monkeypatch):
+    layers = [nn.Conv2d(3, 3, 1), nn.AvgPool2d(8), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model, x = nn.Sequential(*layers), textures(4, 64).repeat(2, 1, 1, 1)
+    pair = [load(each) for each in (model, add_aps(copy.deepcopy(model), aps_select="image"))]
+    tuner = tuning.Tuner(*pair, ["1"], None, Settings())
+    loss = tuner.loss(x)
+    monkeypatch.setattr(tuning, "choice_of", lambda _: None)
+    assert loss < 0.7 * tuner.loss(x)
+
+
+@pytest.mark.parametrize("family", ["swin", "deit"])
+def test_a_transformer_gets_arm(family):
+    model = trained(host(family, img_size=32, **dict(depth=4) if family == "deit" else {}))
+    result = quickly(load(model, size=32)).model
+    assert (
+        not arms(model) and all(arm.gate.abs().max() > 0 for arm in arms(result)) and arms(result)
+    )
+
+
+def test_a_segmenters_decoder_is_left_alone():
+    model = UNet(depth=2).eval()
+    result = quickly(model)
+    assert not same_weights(result.down, model.down) and blurred_layers(result)
+    assert all(same_weights(getattr(result, p), getattr(model, p)) for p in ("up", "mix", "last"))
+
+
+def test_it_repeats_from_a_seed_and_resumes(tmp_path, monkeypatch):
+    expected, take = quickly(network(), steps=5), tuning.Tuner._take_step
+    assert not same_weights(expected, quickly(network(), steps=5, seed=1))
+    taken = []
+
+    def killed(self, *arguments):
+        taken.append(self.step)
+        if taken == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return take(self, *arguments)
+
+    monkeypatch.setattr(tuning, "_SAVE_SECONDS", -1)
+    monkeypatch.setattr(tuning.Tuner, "_take_step", killed)
+    with pytest.raises(KeyboardInterrupt):
+        quickly(network(), steps=5, state=tmp_path / "state")
+    with pytest.raises(CheckpointError, match="another model, images or options"):
+        quickly(network(), steps=6, state=tmp_path / "state")
+    assert same_weights(expected, quickly(network(), steps=5, state=tmp_path / "state", workers=2))
+    assert taken == [0, 1, 2, 3, 3, 4]
+
+
+def test_frames_of_one_scene_get_a_warning():
+    def warned(images):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            quickly(network(), images, steps=None, minutes=1e-4)
+        return " ".join(str(each.message) for each in caught)
+
+    assert "near-identical" in warned(textures(1) * 0.99 + 0.01 * textures(12))
+    assert "near-identical" not in (text := warned(textures(12))) and "too few" in text
+
+
+@pytest.fixture
+def words(tmp_path):
+    known.save(textures(9), tmp_path / "photos", [f"{index}.png" for index in range(9)])
+    (tmp_path / "photos/4.png").write_bytes(b"cut")
+    model = trained(load("resnet20_cifar", pretrained=False).model)
+    save(model, tmp_path / "a.safetensors")
+    places = ["--images", tmp_path / "photos", "--out", tmp_path / "b.safetensors"]
+    return ["steady", tmp_path / "a.safetensors", *places, "--steps", 1]
+
+
+def test_the_command_saves_the_result_and_says_when_it_is_bad(words, tmp_path, monkeypatch):
+    monkeypatch.setattr("arm_plugin.steadying.verdict._LEAST_AGREEMENT", 2)
+    output = command(*words, status=3)
+    assert "has drifted" in output and "4.png cannot be read" in output
+    assert blurred_layers(load(tmp_path / "b.safetensors").model)
+    assert not list(tmp_path.glob("*.state"))
+    assert "source itself" in command(*words, "--out", words[1], status=1)
+
+
+def test_an_unchanged_model_is_called_no_steadier():
+    with pytest.warns(UserWarning, match="no steadier than the original under crops"):
+        quickly(network(), keep_architecture=True, rate=1e-30)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_ranks_end_with_the_same_weights(tmp_path):
+    (tmp_path / "job.py").write_text(
+        f"""
+import os, torch
+from tests.steadying.test_steady import network, quickly
+result = quickly(network(), distributed=True)
+torch.save(result.state_dict(), {str(tmp_path)!r} + "/" + os.environ["RANK"])
+"""
+    )
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    run(sys.executable, *launcher, tmp_path / "job.py")
+    first, second = (torch.load(tmp_path / rank) for rank in "01")
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert not first["0.weight"].equal(quickly(network()).state_dict()["0.weight"])
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (known.colour_classifier, {}, "eager torch module"),
+        (GridLock(network()), {}, "locked model"),
+        (network(), dict(images=textures(1)), "two images"),
+        (network(), dict(minutes=1), "one of them"),
+        (network(), dict(rate=float("nan")), "rate=nan"),
+        (network(), dict(aps=True, keep_architecture=True), "changes the architecture"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(model, options, message):
+    with pytest.raises(UsageError, match=message):
+        quickly(copy.deepcopy(model), **options)
