@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Optional
 
 import torch
 import torch.fx
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arm_plugin.errors import check_choice, check_integer
-from arm_plugin.ops.anchor import circular_phase
+from arm_plugin.ops.anchor import anchored_picture, circular_phase
 from arm_plugin.ops.phase import (
     CRITERIA,
     select_level_phase,
@@ -17,6 +18,7 @@ from arm_plugin.ops.phase import (
 )
 from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase, subsample
 
+torch.fx.wrap("anchored_picture")
 torch.fx.wrap("circular_phase")
 torch.fx.wrap("conv_at_phase")
 torch.fx.wrap("max_pool_at_phase")
@@ -188,6 +190,11 @@ class StemConv2d(PhaseConv2d):
         sampler: Sampler
 
     def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> Tensor:
+        chooses_once = self.sampler.select == "image" and self.sampler.total_stride > 1
+        if chooses_once and phase is None and self.padding_mode == "circular":
+            margin = [int(self.padding[0]), int(self.padding[1])]
+            x = anchored_picture(x, self.sampler.total_stride, margin)
+            return F.conv2d(x, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
         return self._at_phase(x, self.sampler.input_phase(x) if phase is None else phase)
 
 

@@ -1,9 +1,10 @@
 """One point of a picture that moves with its content, and the move that puts it on a grid."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from arm_plugin.ops.gather import gather
+from arm_plugin.ops.gather import gather, pad, take
 from arm_plugin.ops.phase import best_pixel, quantised
 
 
@@ -36,25 +37,63 @@ def circular_phase(images: Tensor, stride: int, frames: bool = False) -> Tensor:
     The pixel lies within half a `stride` of the corner or, with `frames`, of the seam. All circular
     shifts of a picture are then rolled into the very same one.
     """
+    return _phase_and_seams(images, stride, frames)[0]
+
+
+def anchored_picture(images: Tensor, stride: int, margin: list[int]) -> Tensor:
+    """Roll each picture by its `circular_phase`, snap its seams, and add a circular `margin`.
+
+    Between two crops of a scene, the seam is all that moves, and a network sees it as a sharp
+    edge. So it goes to the middle of the four lines of the grid that hold it, which repeat their
+    neighbours. Only a seam that is an eighth sharper than any other line moves: a thin line in
+    the picture has two like edges, and must stay.
+    """
+    phase, lines, steps = _phase_and_seams(images, stride, False)
+    if stride % 4 != 0 or _scale(images) < 8:
+        return pad(images, phase, margin, "circular")
+    sharpest, second = torch.stack(steps, 1).unbind(2)
+    half = (8 * sharpest).sub(second, alpha=9).clamp(0, 2)  # 0 leaves the seam alone
+    block = (torch.cat(lines, 1) - phase) // 4
+    middle = phase.add(block, alpha=4) + 2
+    sources: list[Tensor] = []
+    for axis in range(2):
+        side = images.shape[2 + axis]
+        places = torch.arange(-margin[axis] - 2, side + margin[axis] - 2, device=images.device)
+        after = places.sub(block[:, axis, None], alpha=4) % side  # counted from the middle
+        after = after.clamp(half[:, axis, None], side - 1 - half[:, axis, None])
+        sources.append((after + middle[:, axis, None]) % side)
+    return take(images, sources[0], sources[1])
+
+
+def _phase_and_seams(
+    images: Tensor, stride: int, frames: bool
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Also, for each axis, the (B, 1) line before a seam and the (B, 2) sharpest steps."""
     scale, channels = _scale(images), quantised(images)
     grey = channels[:, 0]
     for index in range(1, min(images.shape[1], 64)):  # more could overflow
         grey = grey.add(channels[:, index], alpha=1 + index % 2)
     size, grey = grey.shape[1:], _wrap(_wrap(grey, 1, 3 * scale - 1), 2, 3 * scale - 1)
-    joins = [
-        _joins(grey[:, : size[0] + 1, : size[1]], 1),
-        _joins(grey[:, : size[0], : size[1] + 1], 2),
-    ]
+    joins: list[Tensor] = []  # False where a seam lies between a line and the next
+    lines: list[Tensor] = []
+    sharpest: list[Tensor] = []
+    for dim in (1, 2):
+        steps = _step(grey[:, : size[0] + 2 - dim, : size[1] + dim - 1], 1, dim)
+        steps = steps.abs().sum(3 - dim, dtype=torch.long)  # which is exact
+        values, places = steps.topk(min(2, steps.shape[1]))
+        joins.append(steps < values[:, :1])
+        lines.append(places[:, :1])
+        sharpest.append(values)
     # A score's place is the first pixel that it reads, which lies `centre` before its blob.
     score, centre = _blob_scores(grey.float(), scale), 3 * scale // 2
-    ramp = (torch.linspace(-1.5, 1.5, 9 * scale, device=images.device).abs() - 0.5).relu() ** 0.25
+    ramp = F.softshrink(torch.linspace(-1.5, 1.5, 9 * scale, device=images.device)).abs() ** 0.25
     score = score * _seam_fade(joins[0], ramp, scale)[:, :, None]
     anchor = best_pixel(score * _seam_fade(joins[1], ramp, scale)[:, None], channels)
     lead = (stride - 1) // 2
     if not frames:
-        return (anchor + (centre + lead)) % stride - lead
+        return (anchor + (centre + lead)) % stride - lead, lines, sharpest
     ahead = torch.stack([_next_seam(joins[axis], anchor[:, axis] + centre) for axis in (0, 1)], 1)
-    return anchor + centre + (ahead + lead) // stride * stride
+    return anchor + centre + (ahead + lead) // stride * stride, lines, sharpest
 
 
 def _scale(images: Tensor) -> int:
@@ -84,12 +123,6 @@ def _blob_scores(grey: Tensor, scale: int) -> Tensor:
 def _wrap(values: Tensor, dim: int, extra: int) -> Tensor:
     side = values.shape[dim]
     return torch.cat([values] * (1 + extra // side) + [values.narrow(dim, 0, extra % side)], dim)
-
-
-def _joins(grey: Tensor, dim: int) -> Tensor:
-    """(B, side): False where a seam lies between a line and the next. The sums are exact."""
-    steps = _step(grey, 1, dim).abs().sum(3 - dim, dtype=torch.long)
-    return steps < steps.amax(1, keepdim=True)
 
 
 def _seam_fade(joins: Tensor, ramp: Tensor, scale: int) -> Tensor:

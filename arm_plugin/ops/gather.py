@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arm_plugin.ops.modes import cached_table, keeps_tables, triton_ops, uses_triton
+from arm_plugin.ops.modes import cached_table, is_eager, keeps_tables, triton_ops, uses_triton
 
 
 def gather(
@@ -19,14 +19,14 @@ def gather(
         x: (B, C, H, W), in any memory format.
         offset: (B, 2) integer rows and columns, or None for zeros.
         start: First row and column; negative values pad.
-        size: Rows and columns of the result, which is channels last in memory.
+        size: Rows and columns of the result, which is laid out as `take`'s.
         step: Distance between the positions read.
         border: What lies outside the map: "circular", "replicate", "reflect" or "zeros".
     """
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
         if uses_triton(x) and border != "reflect":
             return triton_ops("gather").gather(x, offset, start, size, step, border)
-    batch, channels, height, width = x.shape
+    height, width = x.shape[2], x.shape[3]
     rows = torch.arange(start[0], start[0] + step * size[0], step, device=x.device)[None]
     columns = torch.arange(start[1], start[1] + step * size[1], step, device=x.device)[None]
     if offset is not None:
@@ -38,14 +38,25 @@ def gather(
     else:
         source_rows, source_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
 
-    first_row = torch.arange(0, batch * height, height, device=x.device)[:, None]
-    index = source_columns[:, None, :].add((first_row + source_rows)[:, :, None], alpha=width)
-    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
-    out = pixels.view(batch, size[0], size[1], channels)
+    out = take(x, source_rows, source_columns)
     if border == "zeros":
         outside = (rows != source_rows)[:, :, None] | (columns != source_columns)[:, None, :]
-        out = out.masked_fill(outside[..., None], 0.0)
-    return out.permute(0, 3, 1, 2)
+        out = out.permute(0, 2, 3, 1).masked_fill(outside[..., None], 0).permute(0, 3, 1, 2)
+    return out
+
+
+def take(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Each map's (B, n) rows and columns. They lie channels last, but for a planar GPU picture."""
+    batch, channels, height, width = x.shape
+    size = [rows.shape[1], columns.shape[1]]
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if channels <= 4 and is_eager() and stays_planar(x):
+            index = columns[:, None].add(rows[:, :, None], alpha=width).flatten(1)[:, None]
+            return x.flatten(2).gather(2, index.expand(batch, channels, -1)).unflatten(2, size)
+    first_row = torch.arange(0, batch * height, height, device=x.device)[:, None]
+    index = columns[:, None, :].add((first_row + rows)[:, :, None], alpha=width)
+    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
+    return pixels.view(batch, size[0], size[1], channels).permute(0, 3, 1, 2)
 
 
 def _reflected(places: Tensor, side: int) -> Tensor:

@@ -130,7 +130,7 @@ def _to_marks(values: Tensor) -> Tensor:
 def quantised(x: Tensor) -> Tensor:
     """A picture as 25-bit integers, by steps that every device and runtime rounds alike."""
     x = _reducible(x)
-    return (x / (_largest(x) * 8.1e-8)[:, None, None, None]).int()
+    return (x / (x.abs().amax([1, 2, 3], keepdim=True).clamp_min(1e-30) * 8.1e-8)).int()
 
 
 def _exact_marks(channels: Tensor) -> Tensor:

@@ -73,11 +73,7 @@ def _padded_conv(
     groups: int,
     border: str,
 ) -> Tensor:
-    x = pad(x, phase, padding, border)
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if x.shape[1] <= 4 and is_eager() and stays_planar(weight):
-            x = x.contiguous()  # the picture sets the layout of all maps after it
-    return F.conv2d(x, weight, bias, stride, [0, 0], dilation, groups)
+    return F.conv2d(pad(x, phase, padding, border), weight, bias, stride, [0, 0], dilation, groups)
 
 
 def max_pool_at_phase(

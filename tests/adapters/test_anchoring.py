@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from arm_plugin import add_aps, load, save
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.circular import CircularAvgPool2d, CircularConvTranspose2d
-from arm_plugin.ops.anchor import circular_phase, find_anchor
+from arm_plugin.ops.anchor import anchored_picture, circular_phase, find_anchor
 from tests import reference
 from tests.adapters.test_add_aps import CONVNEXT, Position, classifier, largest_change, trained
 from tests.models.small import host, ours
@@ -185,6 +185,42 @@ def test_the_anchor_follows_every_roll_at_every_size(height, width, channels, sh
     assert ((after - before - torch.tensor(shift)) % size == 0).all()
 
 
+def scene_with_a_blob():
+    ramp = torch.linspace(0, 1, 200)
+    scene = (ramp[:, None] + 2 * ramp).repeat(1, 3, 1, 1)
+    scene[:, :, 100:108, 90:98] += 2
+    return scene
+
+
+def test_most_neighbouring_crops_give_the_network_the_same_picture():
+    crops = [scene_with_a_blob()[:, :, 9:169, left : left + 160] for left in range(9)]
+    seen = [anchored_picture(crop, 32, [0, 0]) for crop in crops]
+    assert sum(a.equal(b) for a, b in itertools.pairwise(seen)) == 6
+    for crop, found in zip(crops, seen, strict=True):
+        same = found == crop.roll((-circular_phase(crop, 32))[0].tolist(), (2, 3))
+        assert (~same).all(3).sum() <= 3 * 4 and same.float().mean() > 0.95
+
+
+@pytest.mark.parametrize("name", ["noise", "thin line"])
+def test_a_picture_with_no_clear_seam_is_only_rolled(name):
+    x = torch.rand(1, 3, 128, 128)
+    x[:, :, 70] += 9 * (name == "thin line")
+    rolled = x.roll((-circular_phase(x, 32))[0].tolist(), (2, 3))
+    assert anchored_picture(x, 32, [3, 2]).equal(F.pad(rolled, [2, 2, 3, 3], "circular"))
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+@torch.no_grad()
+def test_snapped_seams_keep_it_exact_and_apart_from_the_batch(scripted):
+    ties = reference.tie_images(128).values()
+    x = torch.cat([scene_with_a_blob()[:, :, 40:168, 30:158], torch.stack(list(ties))])
+    model = trained(ours("basic", aps_select="image"))
+    expected, model = model(x), torch.jit.script(model) if scripted else model
+    for shift in ((1, 2), (67, 127)):
+        torch.testing.assert_close(model(x.roll(shift, (2, 3))), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model(x[:1]), expected[:1], atol=1e-4, rtol=1e-4)
+
+
 def test_the_anchor_stays_with_the_scene_and_off_the_seam():
     """The stripes grow so slowly that they make no blob, but for where the picture wraps."""
     stripes, growth = torch.arange(200) // 12 % 2, torch.linspace(0, 6, 200)[:, None]
@@ -233,6 +269,20 @@ def test_a_dense_model_compiles_whole_and_exports(tmp_path):
         "agrees"
         in export(add_aps(UNet(up="corners", depth=1)), tmp_path / "a.onnx", (3, 32, 32))[0]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+def test_snapped_seams_compile_whole_and_export(tmp_path):
+    from arm_plugin.exporting import export
+
+    layers = [nn.Conv2d(3, 4, 5, 4, 2), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+    model = add_aps(nn.Sequential(*layers).eval(), aps_select="image")
+    x = scene_with_a_blob()[:, :, 40:168, 30:158]
+    export(model, tmp_path / "a.onnx", (3, 128, 128))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for twin in (compiled, load(tmp_path / "a.onnx").model):
+        torch.testing.assert_close(twin(x.roll(5, 3)), model(x))
 
 
 class Flipping(nn.Module):
