@@ -22,6 +22,7 @@ CURES: dict[str, Callable[[nn.Module], nn.Module]] = {
 }
 CHANGES = {
     "1px": "Crop, 1 px",
+    "4px": "Crop, up to 4 px",
     "8px": "Crop, up to 8 px",
     "subpixel": "Sub-pixel",
     "noise": "Noise of 2/255",
@@ -37,6 +38,7 @@ def changed_views(scene: Scene, random: np.random.Generator) -> dict[str, list[T
     views = {change: [scene.view(shift) for shift in own] for change, own in shifts.items()}
     still = scene.view(Shift())
     noise = torch.tensor(random.normal(0, 2 / 255, still.shape), dtype=torch.float32)
+    views["4px"] = [scene.view(Shift("crop", *draw_shift(4, random))) for _ in range(2)]
     return views | {"none": [still], "noise": [(still + noise).clamp(0, 1)]}
 
 
@@ -45,6 +47,7 @@ def measure(name: str, samples: list[Sample], args: argparse.Namespace) -> None:
     stock = load(name)
     stock.model.to(memory_format=torch.channels_last)
     models = [stock.model, *(CURES[cure](copy.deepcopy(stock.model)) for cure in args.cures)]
+    models += [load(file).model.eval().to(memory_format=torch.channels_last) for file in args.files]
     names = ClassNames(stock.given_classes or [])
     labels = torch.tensor([names.label(sample.folders) for sample in samples])
     found: dict[str, list[Tensor]] = {change: [] for change in ("none", *args.changes)}
@@ -56,7 +59,7 @@ def measure(name: str, samples: list[Sample], args: argparse.Namespace) -> None:
         parts = logits.split([len(views[change]) for change in found], 1)
         for change, part in zip(found, parts, strict=True):
             found[change].append(part)
-    for index, cure in enumerate(args.cures, 1):
+    for index, cure in enumerate([*args.cures, *args.files], 1):
         print(f"{name} and {cure}, {len(samples)} images, 95% bootstrap intervals\n")
         report({change: torch.stack(own, 1)[[0, index]] for change, own in found.items()}, labels)
 
@@ -81,7 +84,7 @@ def report(logits: dict[str, Tensor], labels: Tensor) -> None:
         variation = (moved.softmax(-1) - still.softmax(-1)).abs().sum(-1).mean(2)
         ratios = " | ".join(compared(each, torch.div, 2) for each in (drift, variation))
         print(f"| {CHANGES[change]} | {flips[0]:.1f} | {flips[1]:.1f} | {ratios} |")
-    crops = torch.cat([logits[key] for key in ("none", "1px", "8px") if key in logits], 2)
+    crops = torch.cat([logits[key] for key in ("none", "1px", "4px", "8px") if key in logits], 2)
     right = 100 * (crops.argmax(-1) == labels[:, None]).float().mean(2)
     print(
         f"Top-1 over {crops.shape[2]} crops: {right[0].mean():.1f}, cured {right[1].mean():.1f}, "
@@ -95,7 +98,8 @@ def main() -> None:
     add = parser.add_argument
     add("images", help="class folders, or ImageNet's root")
     add("models", nargs="+", metavar="MODEL", help="timm names")
-    add("--cures", nargs="+", choices=CURES, default=list(CURES))
+    add("--cures", nargs="*", choices=CURES, default=list(CURES))
+    add("--files", nargs="+", default=[], metavar="FILE", help="cured models, as from steady")
     add("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
     add("--half", type=int, choices=(0, 1), help="every second file, starting with this one")
     args = parser.parse_args()

@@ -18,7 +18,7 @@ class Settings:
     minutes: float | None = None
     keep_architecture: bool = False
     aps: bool = False
-    rate: float = 3e-3
+    rate: float = 1e-3
     pair_weight: float = 2.0
     seed: int = 0
     device: str | None = None
