@@ -91,7 +91,7 @@ def test_files_of_a_later_release_ask_for_an_upgrade(tmp_path):
         load(path)
 
 
-@pytest.mark.parametrize("name", ["added_arm", "resnet_aps", "own_locked"])
+@pytest.mark.parametrize("name", ["added_arm", "resnet_aps", "own_locked", "own_one_choice"])
 def test_a_saved_model_gives_the_logits_that_it_gave(name):
     own = [plain_network()] * name.startswith("own")
     predictor = load(*own, SAVED / f"{name}.safetensors")

@@ -156,6 +156,8 @@ def _run(
         with ExitStack() as hooks, torch.no_grad(), torch.autocast("cpu", enabled=False):
             hooks.enter_context(torch.random.fork_rng(devices=[]))
             for name, module in model.named_modules():
+                if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    continue
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
             return (call or model)(pictures)

@@ -36,3 +36,11 @@ def test_the_audit_names_the_one_stride_that_aliases(culprit, period):
     assert (worst["period"], worst["layers"]) == (period, [str(culprit)])
     assert worst["one_pixel"] > 0.9 and f"to {period} px ({culprit}) make" in str(report)
     assert "spectrum" not in audit(model, images, pan_images=0).models[0]
+
+
+def test_a_scripted_part_is_passed_over():
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), torch.jit.script(nn.Flatten()))
+    report = audit(
+        nn.Sequential(nn.AvgPool2d(1, 2), head), torch.rand(1, 3, 16, 16), delta_images=0
+    )
+    assert report.models[0]["spectrum"][0]["layers"] == ["0"]
