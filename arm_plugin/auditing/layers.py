@@ -1,7 +1,7 @@
 """The feature error δ of each layer: equations 10 and 11 of the APS paper."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from arm_plugin.layers.lock import GridLock
 _STRIDES = (1, 2, 4, 8, 14, 16, 32, 64)
 _MAX_PREFIX_TOKENS = 9
 _MAX_BLOCK_LAYERS = 8
+_ROUNDING = 1e-6
 
 
 def has_layers(predictor: Predictor) -> bool:
@@ -93,6 +94,14 @@ def as_maps_of(output: Any, size: list[int], channels_last: bool, batch: int = 2
 
 def _delta(first: Tensor, second: Tensor) -> float:
     """As a share of the map's variance, so that layers of any scale can be compared."""
-    moves = itertools.product((-1, 0, 1), repeat=2)
-    error = min((second - first.roll(move, (1, 2))).square().mean() for move in moves)
-    return (error / first.var((1, 2), correction=0).mean().clamp_min(1e-20)).item()
+    first, second = first.cpu(), second.cpu()
+    variance = first.var((1, 2), correction=0).mean().clamp_min(1e-20)
+
+    def error(move: Sequence[int]) -> float:
+        return ((second - first.roll(tuple(move), (1, 2))).square().mean() / variance).item()
+
+    # A model that rolls the whole picture moves its maps further, and exactly.
+    overlaps = torch.fft.ifft2((torch.fft.fft2(second) * torch.fft.fft2(first).conj()).sum(0)).real
+    far = error(divmod(int(overlaps.argmax()), first.shape[2]))
+    near = min(map(error, itertools.product((-1, 0, 1), repeat=2)))
+    return min(near, far) if far < _ROUNDING else near

@@ -23,7 +23,8 @@ def pan(predictor: Predictor, scene: Scene) -> Tensor:
     length = pan_length(scene)
     scene = Scene(scene.picture, scene.framing, length // 2)
     views = (scene.view(Shift("subpixel", 0, offset)) for offset in pan_offsets(length))
-    logits = torch.stack(predictor.answer(views)).log().clamp_min(_LEAST_LOG)
+    with torch.random.fork_rng(devices=[]):  # so that a random model's other figures stay
+        logits = torch.stack(predictor.answer(views)).log().clamp_min(_LEAST_LOG)
     logits = logits - logits.mean(1, keepdim=True)
     return torch.stack([change_by_period(logits, shift) for shift in SHIFTS.values()])
 

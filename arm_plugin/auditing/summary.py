@@ -83,7 +83,8 @@ def _model_entry(model: Evaluator, is_tensor: bool) -> dict[str, Any]:
     if layers:
         worst = sorted(layers, key=lambda layer: -layer["own"])[:_LOSING_LAYERS]
         entry["delta"] = layers
-        entry["losing_layers"] = [layer["layer"] for layer in worst if layer["own"] > 0]
+        is_exact = not any(layer["value"] for layer in layers)  # by one choice before them all
+        entry["losing_layers"] = [each["layer"] for each in worst if each["own"] and not is_exact]
     if spectrum := model.spectrum:
         entry["spectrum"] = spectrum
     framing = dataclasses.asdict(predictor.preprocessing.framing(predictor.task, is_tensor))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from arm_plugin import add_aps, load, save
+from arm_plugin import add_aps, audit, load, save
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.circular import CircularAvgPool2d, CircularConvTranspose2d
 from arm_plugin.ops.anchor import anchored_picture, circular_phase, find_anchor
@@ -309,3 +309,9 @@ def test_what_would_not_be_exact_is_refused_unchanged(build, options, message):
     with pytest.raises(UsageError, match=message):
         add_aps(model, **options)
     assert [type(each) for each in model.modules()] == before
+
+
+def test_the_audit_blames_no_layer_of_an_exact_model():
+    model = trained(ours("cifar", aps_select="image"))
+    found = audit(model, torch.rand(6, 3, 32, 32), ood=False, shifts=1, pan_images=0).models[0]
+    assert {layer["value"] for layer in found["delta"]} == {0} and not found["losing_layers"]
