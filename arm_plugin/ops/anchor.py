@@ -86,7 +86,9 @@ def _phase_and_seams(
         sharpest.append(values)
     # A score's place is the first pixel that it reads, which lies `centre` before its blob.
     score, centre = _blob_scores(grey.float(), scale), 3 * scale // 2
-    ramp = F.softshrink(torch.linspace(-1.5, 1.5, 9 * scale, device=images.device)).abs() ** 0.25
+    step = 3 / (9 * scale - 1)
+    ramp = F.softshrink(torch.arange(-1.5, 1.5 + step / 2, step, device=images.device), 0.5)
+    ramp = ramp.abs() ** 0.25
     score = score * _seam_fade(joins[0], ramp, scale)[:, :, None]
     anchor = best_pixel(score * _seam_fade(joins[1], ramp, scale)[:, None], channels)
     lead = (stride - 1) // 2

@@ -98,10 +98,9 @@ class _Wrap(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rows: int, columns: int) -> Tensor:
         batch, channels, height, width = x.shape
         ctx.layout = (batch, height, width, rows, columns, x.device)
-        shape = (batch, channels, height + 2 * rows, width + 2 * columns)
-        out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        torch.index_select(_pixels(x), 0, _wrapping(*ctx.layout)[0], out=_pixels(out))
-        return out
+        pixels = _pixels(x).index_select(0, _wrapping(*ctx.layout)[0])
+        out = pixels.view(batch, height + 2 * rows, width + 2 * columns, channels)
+        return out.permute(0, 3, 1, 2).detach()  # as a view, it could not be edited in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -53,13 +53,17 @@ def conv_at_phase(
         return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
     arguments = (x, phase, weight, bias, stride, padding, dilation, groups, border)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-        if _is_recorded(x) and x.shape[2] * x.shape[3] > _SMALL_MAP:
+        if _is_recorded(x) and x.shape[2] * x.shape[3] > _SMALL_MAP and _can_checkpoint(x):
             # Pad again in the backward pass, rather than keep a copy of a map that is kept
             # already. The second run stops before the convolution, once its input is there.
             return checkpoint(
                 _padded_conv, *arguments, use_reentrant=False, preserve_rng_state=False
             )
     return _padded_conv(*arguments)
+
+
+def _can_checkpoint(x: Tensor) -> bool:
+    return not x.is_meta or torch.__version__ >= "2.6"
 
 
 def _padded_conv(
