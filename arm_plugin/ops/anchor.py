@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arm_plugin.ops.gather import gather, pad, take
+from arm_plugin.ops.modes import cached_table, keeps_tables
 from arm_plugin.ops.phase import best_pixel, quantised
 
 
@@ -86,9 +87,7 @@ def _phase_and_seams(
         sharpest.append(values)
     # A score's place is the first pixel that it reads, which lies `centre` before its blob.
     score, centre = _blob_scores(grey.float(), scale), 3 * scale // 2
-    step = 3 / (9 * scale - 1)
-    ramp = F.softshrink(torch.arange(-1.5, 1.5 + step / 2, step, device=images.device), 0.5)
-    ramp = ramp.abs() ** 0.25
+    ramp = _ramp_for(images, scale)
     score = score * _seam_fade(joins[0], ramp, scale)[:, :, None]
     anchor = best_pixel(score * _seam_fade(joins[1], ramp, scale)[:, None], channels)
     lead = (stride - 1) // 2
@@ -125,6 +124,23 @@ def _blob_scores(grey: Tensor, scale: int) -> Tensor:
 def _wrap(values: Tensor, dim: int, extra: int) -> Tensor:
     side = values.shape[dim]
     return torch.cat([values] * (1 + extra // side) + [values.narrow(dim, 0, extra % side)], dim)
+
+
+def _ramp_for(images: Tensor, scale: int) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if keeps_tables(images):
+            return _cached_ramp(scale, images.device)
+    return _ramp(scale, images.device)
+
+
+def _ramp(scale: int, device: torch.device) -> Tensor:
+    """0 where a score reads across a seam, and rising to 1 on both sides."""
+    step = 3 / (9 * scale - 1)
+    places = torch.arange(-1.5, 1.5 + step / 2, step, dtype=torch.float32, device=device)
+    return F.softshrink(places, 0.5).abs() ** 0.25
+
+
+_cached_ramp = cached_table(_ramp)
 
 
 def _seam_fade(joins: Tensor, ramp: Tensor, scale: int) -> Tensor:

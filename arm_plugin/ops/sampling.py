@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from arm_plugin.ops.gather import gather, pad, stays_planar
 from arm_plugin.ops.modes import is_eager
 
-_SMALL_MAP = 32 * 32  # up to here, a padded copy takes less in memory than it would in time
+_SMALL_MAP = 16 * 16  # up to here, a padded copy takes less in memory than it would in time
 
 
 def subsample(x: Tensor, phase: Optional[Tensor], stride: int, blur: int, border: str) -> Tensor:
