@@ -94,7 +94,7 @@ class Pairs:
 
     def _any_scene(self, random: np.random.Generator) -> Scene:
         for _ in range(_TRIES):
-            sample = self.samples[random.integers(len(self.samples))]
+            sample = self.samples[int(random.integers(len(self.samples)))]
             try:
                 picture = sample.open(self.predictor.preprocessing.reading)
             except UnreadableImage as error:
