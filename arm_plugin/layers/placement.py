@@ -46,7 +46,7 @@ class Placement:
 
     def restore(self, output: Any, alone: bool = False) -> Any:
         """Move a model's output back: that for the batch, or that for its only picture `alone`."""
-        parser = Parser(len(self.move), self.canvas, self._restore_part)
+        parser = Parser(self.move.shape[0], self.canvas, self._restore_part)
         try:
             return parser.one(output, 0) if alone else parser.whole(output)
         except UnknownOutput as error:
@@ -126,7 +126,7 @@ class Placement:
             pixels = centres * self.size[axis] // (2 * size[axis]) + move[:, axis, None]
             pixels = pixels.clamp(kept[:, 0, axis, None], kept[:, 1, axis, None])
             cells = (2 * pixels + 1) * maps.shape[dim] // (2 * self.canvas[axis])
-            shape = [len(maps)] + [1] * (maps.dim() - 1)
+            shape = [maps.shape[0]] + [1] * (maps.dim() - 1)
             shape[dim] = size[axis]
             wanted = [*maps.shape[:dim], size[axis], *maps.shape[dim + 1 :]]
             maps = maps.gather(dim, cells.view(shape).expand(wanted))
