@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import nn
 
-from arm_plugin.adapters import record
+from arm_plugin.adapters import foreign, record
 from arm_plugin.adapters.options import only_options
 from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
@@ -27,8 +27,9 @@ def equip(model: nn.Module, options: ARMOptions) -> None:
     """Give one transformer an open ARM."""
     raise UsageError(
         f"add_arm found no transformer that it knows in {type(model).__name__}. It takes timm's "
-        "VisionTransformer class (ViT, DeiT), Swin and SwinV2, mmdet's and mmseg's Swin, and "
-        "mmseg's ViT. For a convolutional network, use add_aps."
+        "VisionTransformer class (ViT, DeiT), Swin and SwinV2, transformers' ViT, DeiT, DINOv2 and "
+        "Swin, torchvision's ViT and Swin, mmdet's and mmseg's Swin, and mmseg's ViT. For a "
+        "convolutional network, use add_aps."
     )
 
 
@@ -36,8 +37,8 @@ def add_arm(model: Model, **options: Any) -> Model:
     """Add a closed ARM to a transformer, in place. Outputs are unchanged until it is fine-tuned.
 
     Args:
-        model: timm's ViT, DeiT, Swin or SwinV2, mmdet's or mmseg's Swin, mmseg's ViT, or a module
-            that holds one, such as a detector.
+        model: A ViT or Swin of timm, transformers, torchvision, mmdet or mmseg, or a module that
+            holds one, such as a detector.
         options: The `arm_*` arguments of our models.
     """
     chosen = only_options(ARMOptions, options)
@@ -50,7 +51,7 @@ def add_arm(model: Model, **options: Any) -> Model:
         if present := arms(transformer):
             _check_same(present[0].options, chosen, given=list(options))
             continue
-        equip(transformer, chosen)
+        (foreign.equipper(transformer) or equip)(transformer, chosen)
         for arm in arms(transformer):
             arm.reset_parameters(gate=0.0)
         record.note(transformer, "add_arm", options)
@@ -60,7 +61,7 @@ def add_arm(model: Model, **options: Any) -> Model:
 def transformers(module: nn.Module) -> Iterator[nn.Module]:
     inner = [found for child in module.children() for found in transformers(child)]
     is_known = equip.dispatch(type(module)) is not equip.dispatch(nn.Module)
-    yield from inner or ([module] if is_known else [])
+    yield from inner or ([module] if is_known or foreign.equipper(module) else [])
 
 
 def arms(model: nn.Module) -> list[ARM]:

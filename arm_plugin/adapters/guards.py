@@ -26,6 +26,15 @@ def guard_loading(model: nn.Module) -> None:
     restore_tables_on_load(model)
 
 
+def close_arm_on_load(block: nn.Module) -> None:
+    """ARM's part of the guard alone, for a host whose layouts we do not convert."""
+    block._register_load_state_dict_pre_hook(_before_block_loads, with_module=True)
+
+
+def _before_block_loads(block: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    fit_arm(block, state, prefix, attention="")
+
+
 def restore_tables_on_load(model: nn.Module) -> None:
     """No state dict holds Swin's indices and masks, so a model that was on meta has lost them."""
     if _restore_tables not in model._load_state_dict_post_hooks.values():
@@ -85,7 +94,9 @@ def _restore_tables(model: nn.Module, _: Any) -> None:
             module.init_non_persistent_buffers()  # type: ignore[operator]
 
 
-def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
+def fit_arm(
+    model: nn.Module, state: dict[str, Tensor], prefix: str, attention: str = "attn."
+) -> int:
     """Check ARM's keys in `state`, or add closed ones. Returns the number of blocks closed."""
     modules = dict(model.named_modules())
     arms = {name: module for name, module in modules.items() if isinstance(module, ARM)}
@@ -96,7 +107,7 @@ def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
         if ".arm." in key and key.split(".arm.")[0] in modules
     }
     if not (arms and given):
-        return _close(arms, state, prefix)
+        return _close(arms, state, prefix, attention)
     own = {key: value for key, value in model.state_dict().items() if ".arm." in key}
     _check_arm_state(own, given, arms)
     return 0
@@ -121,15 +132,15 @@ def _check_arm_state(
         )
 
 
-def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str) -> int:
+def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str, attention: str) -> int:
     """Add a closed ARM to `state` for each block whose attention it holds."""
     closed = 0
     for name, arm in arms.items():
-        attention = f"{prefix}{name.removesuffix('arm')}attn."
+        start = prefix + (attention and name.removesuffix("arm") + attention)
         weights = [
             value
             for key, value in state.items()
-            if key.startswith(attention) and key.endswith("weight")
+            if key.startswith(start) and key.endswith("weight")
         ]
         if weights:
             closed += 1
