@@ -1,7 +1,8 @@
 """Adds a binomial blur to the strided layers of any network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch.fx
 from timm.layers import to_2tuple
@@ -16,6 +17,7 @@ from arm_plugin.ops.sampling import subsample
 torch.fx.wrap("subsample")
 
 Model = TypeVar("Model", bound=nn.Module)
+_ROUNDING = 0.01  # of a map's norm, with room for a GPU's TF32
 
 
 def _samples(layer: Any) -> bool:
@@ -52,22 +54,68 @@ def blurred_layers(model: nn.Module) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size > 1}
 
 
-def add_blur(model: Model, layers: Sequence[str], size: int = 3) -> Model:
+def heirs_of(
+    model: nn.Module,
+    layers: Sequence[str],
+    size: tracing.Size,
+    call: Callable[[Tensor], Any] | None = None,
+) -> dict[str, str]:
+    """For the convolutions among `layers`, the next one, if it can take over their stride.
+
+    It can if only norms and activations lie between them, and so no other map changes. The first
+    convolution keeps its stride, because the picture's size would make it too slow.
+    """
+    expected, found = tracing.convolved(model, size, call), {}
+    names = [name for name, _ in expected]
+    for name, heir in zip(names[1:], names[2:], strict=False):
+        conv, following = (cast(nn.Conv2d, model.get_submodule(each)) for each in (name, heir))
+        is_plain = all(type(each) in (nn.Conv2d, PhaseConv2d) for each in (conv, following))
+        if name in layers and heir not in layers and is_plain and conv.kernel_size != (1, 1):
+            stride, conv.stride = conv.stride, (1, 1)
+            try:
+                with following.register_forward_pre_hook(partial(_skip, stride[0])):
+                    pairs = zip(expected, tracing.convolved(model, size, call), strict=True)
+                if all(_same(a, b) for (each, a), (_, b) in pairs if each != name):
+                    found[name] = heir
+            except (UsageError, ValueError):  # something else reads the map
+                pass
+            finally:
+                conv.stride = stride
+    return found
+
+
+def _skip(stride: int, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., ::stride, ::stride]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    is_alike = first.shape == second.shape
+    return is_alike and bool((first - second).norm() <= _ROUNDING * first.norm())
+
+
+def add_blur(
+    model: Model, layers: Sequence[str], size: int = 3, heirs: Mapping[str, str] | None = None
+) -> Model:
     """Blur what these layers subsample, in place. The weights and keys are kept.
 
-    A centred max pool, or one of our blocks, runs at stride 1 and then blurs. Others blur first.
+    A centred max pool, one of our blocks, or a convolution that has one of the `heirs` runs at
+    stride 1, and the blur follows its activation. Others blur first, which loses more detail.
     """
     check_choice("blur", size, (2, 3, 5))
+    heirs = dict(heirs or {})
+    blurring = [heirs.get(name, name) for name in layers]
     if present := blurred_layers(model):
-        if present != dict.fromkeys(layers, size):
+        if present != dict.fromkeys(blurring, size):
             raise UsageError("This model has a blur already. Convert one that has none.")
         return model
     found: dict[str, Any] = dict(model.named_modules())
-    if strange := [name for name in layers if not _samples(found.get(name))]:
+    if strange := [name for name in (*layers, *blurring) if not _samples(found.get(name))]:
         raise UsageError(f"This model has no convolution or pool {strange[0]}, to blur.")
     wraps = any(getattr(each, "padding_mode", "") == "circular" for each in found.values())
     border = "circular" if wraps else "zeros"
-    for layer in map(found.__getitem__, layers):
+    for name, heir in heirs.items():
+        found[heir].blur_stride, found[name].stride = found[name].stride[0], (1, 1)
+    for layer in map(found.__getitem__, blurring):
         if padding.is_centred_max_pool(layer):
             sampler = Sampler(to_2tuple(layer.stride)[0], SamplingOptions(padding_mode=border))
             padding.sample_pool(layer, sampler.train(layer.training))
@@ -78,7 +126,7 @@ def add_blur(model: Model, layers: Sequence[str], size: int = 3) -> Model:
         else:
             layer.blur_size, layer.blur_border = size, border
             layer.register_forward_pre_hook(_blur_input)
-    record.note(model, "add_blur", dict(layers=list(layers), size=size))
+    record.note(model, "add_blur", dict(layers=list(layers), size=size, heirs=heirs))
     return model
 
 
@@ -86,8 +134,12 @@ def blur_before(layer: Any) -> int:
     return layer.blur_size if _blur_input in layer._forward_pre_hooks.values() else 1
 
 
+def inherited_stride(layer: Any) -> int:
+    return getattr(layer, "blur_stride", 1)
+
+
 def _blur_input(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     x, *others = inputs
     if isinstance(layer, StemConv2d) and not others:
         others = [layer.sampler.input_phase(x)]  # from the picture, which no device has rounded
-    return subsample(x, None, 1, layer.blur_size, layer.blur_border), *others
+    return subsample(x, None, inherited_stride(layer), layer.blur_size, layer.blur_border), *others

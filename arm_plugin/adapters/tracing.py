@@ -65,6 +65,20 @@ def shrinkage(
     return found
 
 
+def convolved(
+    model: nn.Module, input_size: Size, call: Callable[[Tensor], Any] | None = None
+) -> list[tuple[str, Tensor]]:
+    """Each call of a convolution, in order, and what it gave."""
+    found = []
+
+    def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if isinstance(module, nn.Conv2d):
+            found.append((name, output.clone()))
+
+    _run(model, _pictures(input_size, []), lambda *_: None, note, call)
+    return found
+
+
 def _has_stride(layer: nn.Module) -> bool:
     return getattr(layer, "stride", None) not in (None, 1, (1, 1))
 

@@ -85,6 +85,9 @@ def max_pool_at_phase(
 ) -> Tensor:
     """Max pooling whose first window is centred on `phase`. An even one reaches further on."""
     if phase is None and border == "zeros" and size % 2 == 1:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+            if (size, stride) == (3, 1) and is_eager() and x.is_cpu and not _is_recorded(x):
+                return _pool_by_lines(x)
         return F.max_pool2d(x, size, stride, size // 2)
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
     border = "circular" if border == "circular" else "replicate"
@@ -125,6 +128,15 @@ def _pool_by_lookup(
     return (
         x.permute(0, 2, 3, 1).flatten(1, 2).gather(1, index).view(places.shape).permute(0, 3, 1, 2)
     )
+
+
+def _pool_by_lines(x: Tensor) -> Tensor:
+    """A 3×3 pool at stride 1. torch's own also finds each maximum's place, which is slow."""
+    for axis in (2, 3):
+        source, x, lines = x, x.clone(), x.shape[axis] - 1
+        for start in (0, 1):
+            x.narrow(axis, start, lines).clamp_min_(source.narrow(axis, 1 - start, lines))
+    return x
 
 
 def _halves(x: Tensor) -> bool:

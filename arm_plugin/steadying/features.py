@@ -31,7 +31,7 @@ def stage_ends(predictor: Predictor, views: Tensor) -> list[str]:
     """The last block at each of the coarsest resolutions, before any that enlarges the maps."""
     path, ends = backbone_of(predictor), dict[int, str]()
 
-    def note(name: str, maps: Tensor) -> None:
+    def note(name: str, maps: Tensor, output: Tensor) -> None:
         if (cells := maps[0, 0].numel()) > min(ends, default=cells):
             raise _Enough
         ends[cells] = name
@@ -46,28 +46,33 @@ def stage_ends(predictor: Predictor, views: Tensor) -> list[str]:
     return list(ends.values())[-_STAGES:]
 
 
-def features(predictor: Predictor, names: list[str], views: Tensor) -> list[Tensor]:
-    """(B, C, h, w) from each of these blocks. Nothing after the last one runs."""
-    found: dict[str, Tensor] = {}
+def features(predictor: Predictor, names: list[str], views: Tensor) -> tuple[list[Tensor], Tensor]:
+    """(B, C, h, w) from each of these blocks, and the last one pooled, with any class tokens.
 
-    def note(name: str, maps: Tensor) -> None:
+    Nothing after the last one runs.
+    """
+    found: dict[str, Tensor] = {}
+    pooled: list[Tensor] = []
+
+    def note(name: str, maps: Tensor, output: Tensor) -> None:
         found.setdefault(name, maps.to(torch.float32, copy=True))  # the next may work in place
         if name == names[-1]:
+            pooled.append(found[name].mean((2, 3)))
+            if output.dim() == 3:
+                pooled.append(output[:, : -maps[0, 0].numel()].flatten(1).float())
             raise _Enough
 
     _run(predictor, names, views, note)
-    return [found[name] for name in names]
+    return [found[name] for name in names], torch.cat(pooled, 1)
 
 
-def _run(
-    predictor: Predictor, names: list[str], views: Tensor, note: Callable[[str, Tensor], None]
-) -> None:
+def _run(predictor: Predictor, names: list[str], views: Tensor, note: Callable[..., None]) -> None:
     model = predictor.model
     is_last = any(getattr(each, "output_fmt", None) == "NHWC" for each in model.modules())
 
     def after(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         if (maps := as_maps_of(output, list(views.shape[2:]), is_last, len(views))) is not None:
-            note(name, maps)
+            note(name, maps, output if isinstance(output, Tensor) else output[0])
 
     with ExitStack() as hooks, suppress(_Enough):
         for name in names:

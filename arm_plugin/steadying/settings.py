@@ -18,8 +18,8 @@ class Settings:
     minutes: float | None = None
     keep_architecture: bool = False
     aps: bool = False
-    rate: float = 1e-3
-    pair_weight: float = 2.0
+    rate: float = 2e-3
+    pair_weight: float = 6.0
     seed: int = 0
     device: str | None = None
     workers: int = 2

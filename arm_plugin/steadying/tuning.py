@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from arm_plugin.adapters.anchoring import choice_of
+from arm_plugin.adapters.arm import modulation_names
 from arm_plugin.errors import CheckpointError, DivergenceError, first_line
 from arm_plugin.files import write_whole
 from arm_plugin.inference import Predictor
@@ -18,12 +19,14 @@ from arm_plugin.inference.ranks import Ranks
 from arm_plugin.inference.streaming import ahead
 from arm_plugin.ops.sampling import translate
 from arm_plugin.steadying.features import features
+from arm_plugin.steadying.optimizer import RotatedAdam
 from arm_plugin.steadying.pairs import Pairs
 from arm_plugin.steadying.settings import USUAL_STEPS, Settings
 
 _SAVE_SECONDS = 60
 _LEAST_SIZE = 0.02  # or a tensor that starts at zero would never move
-_EARLIER_STAGES = 0.25  # their weight in the loss
+_LEAST_COUNT, _USUAL_COUNT, _MOST_COUNT = 10_000, 150_000, 1_000_000  # weights in a tensor
+_EARLIER_STAGES = 2.0  # their weight in the loss
 
 
 class Tuner:
@@ -39,24 +42,21 @@ class Tuner:
     ) -> None:
         self.original, self.copy, self.ends = original, copy, ends
         self.pairs, self.settings = pairs, settings
-        self.weights = [each for each in copy.parameters() if each.is_floating_point()]
-        self.rates = [
-            settings.rate * max(each.detach().square().mean().sqrt().item(), _LEAST_SIZE)
-            for each in self.weights
-        ]
-        self.optimizer = torch.optim.Adam([dict(params=[each]) for each in self.weights])
+        named = {name: each for name, each in copy.model.named_parameters() if _is_tuned(each)}
+        gates, self.weights = modulation_names(copy.model), list(named.values())
+        self.rates = [settings.rate * (1 if n in gates else _pace(w)) for n, w in named.items()]
+        self.optimizer = RotatedAdam([dict(params=[each]) for each in self.weights])
         self.step, self.steps = 0, settings.steps or (0 if settings.minutes else USUAL_STEPS)
 
     def loss(self, views: Tensor) -> Tensor:
         views = views.to(self.copy.device)
         with torch.no_grad():
-            targets = features(self.original, self.ends, views)
-        maps = self._in_place(features(self.copy, self.ends, views), views)
+            targets, wanted = features(self.original, self.ends, views)
+        maps, pooled = features(self.copy, self.ends, views)
         # The original's mean over both views has less of its aliasing than either.
-        targets = [each.unflatten(0, (2, -1)).mean(0) for each in targets]
-        maps = [each.unflatten(0, (2, -1)) for each in maps]
+        *targets, wanted = (each.unflatten(0, (2, -1)).mean(0) for each in (*targets, wanted))
+        *maps, pooled = (x.unflatten(0, (2, -1)) for x in (*self._in_place(maps, views), pooled))
         *earlier, last = map(_error, maps, targets)
-        pooled, wanted = maps[-1].mean((-2, -1)), targets[-1].mean((-2, -1))
         pair = (pooled[0] - pooled[1]).square().mean() / _spread(wanted)
         matching = _EARLIER_STAGES * sum(earlier) + last + _error(pooled, wanted)
         return matching + self.settings.pair_weight * pair
@@ -90,7 +90,7 @@ class Tuner:
         share = warmth * (1 + math.cos(math.pi * self.step / self.steps)) / 2
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = share * rate
-        (loss := self.loss(views)).backward()
+        (loss := self.loss(views)).backward(inputs=self.weights)
         ranks.average([each.grad for each in self.weights if each.grad is not None])
         if not torch.nn.utils.clip_grad_norm_(self.weights, math.inf).isfinite():
             raise DivergenceError(f"The loss is not finite at step {self.step + 1}. Lower --rate.")
@@ -103,7 +103,7 @@ class Tuner:
         seconds = []
         for trial in range(4):
             start = time.perf_counter()
-            (loss := self.loss(self.pairs.batch([trial]))).backward()
+            (loss := self.loss(self.pairs.batch([trial]))).backward(inputs=self.weights)
             loss.item()  # which waits for a GPU
             seconds.append(time.perf_counter() - start)
         self.optimizer.zero_grad()
@@ -131,6 +131,18 @@ class Tuner:
         self.copy.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.step, self.steps = state["step"], state["steps"]
+
+
+def _is_tuned(weight: Tensor) -> bool:
+    return weight.is_floating_point() and weight.numel() <= _MOST_COUNT
+
+
+def _pace(weight: Tensor) -> float:
+    """Its share of the rate. Large layers go slowly: a few images cannot restore what they lose."""
+    size = max(weight.detach().square().mean().sqrt().item(), _LEAST_SIZE)
+    if weight.dim() < 2:
+        return size
+    return size * (_USUAL_COUNT / max(weight.numel(), _LEAST_COUNT)) ** 0.75
 
 
 def _error(found: Tensor, target: Tensor) -> Tensor:
