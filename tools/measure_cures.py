@@ -7,6 +7,8 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from benchmark_models import with_early_blur
 from torch import Tensor, nn
 
 from arm_plugin import GridLock, add_aps, load
@@ -14,11 +16,28 @@ from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Sample, collect
 from arm_plugin.data.views import Scene, Shift, draw_shift
 
+
+class MeanOfViews(nn.Module):
+    """The mean of the logits over views one pixel apart along the diagonal."""
+
+    def __init__(self, model: nn.Module, count: int) -> None:
+        super().__init__()
+        self.model, self.count = model, count
+
+    def forward(self, x: Tensor) -> Tensor:
+        moves = range(-(self.count // 2), self.count - self.count // 2)
+        views = (F.pad(x, [move, -move] * 2, "replicate") for move in moves)
+        return torch.stack([self.model(view) for view in views]).mean(0)
+
+
 CURES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "lock": partial(GridLock, stride=32),
     "lock-16": partial(GridLock, stride=16),
     "aps-input": partial(add_aps, aps_select="input"),
     "aps-image": partial(add_aps, aps_select="image"),
+    "blur": with_early_blur,
+    "mean-2": partial(MeanOfViews, count=2),
+    "mean-4": partial(MeanOfViews, count=4),
 }
 CHANGES = {
     "1px": "Crop, 1 px",

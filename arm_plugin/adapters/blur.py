@@ -1,5 +1,6 @@
 """Adds a binomial blur to the strided layers of any network."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -38,11 +39,15 @@ def strided_layers(
     """Each layer that subsamples, and the network's total stride after it."""
     shrunk = {
         name: max(uses)
-        for name, uses in tracing.shrinkage(model, size, call).items()
+        for name, uses in tracing.shrinkage(model, size, call, roughly=True).items()
         if _samples(model.get_submodule(name))
     }
     whole = max((sides[0] for sides, _ in shrunk.values()), default=0)  # a model may resize
-    return {name: round(whole / sides[0]) * factor for name, (sides, factor) in shrunk.items()}
+    return {name: _ratio(whole, sides[0]) * factor for name, (sides, factor) in shrunk.items()}
+
+
+def _ratio(whole: int, side: int) -> int:
+    return whole // side if whole % side == 0 else 2 ** round(math.log2(whole / side))
 
 
 def blurred_layers(model: nn.Module) -> dict[str, int]:

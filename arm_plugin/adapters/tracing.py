@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -44,11 +44,15 @@ def stand_in(model: nn.Module) -> nn.Module:
 
 
 def shrinkage(
-    model: nn.Module, input_size: Size, call: Callable[[Tensor], Any] | None = None
+    model: nn.Module,
+    input_size: Size,
+    call: Callable[[Tensor], Any] | None = None,
+    roughly: bool = False,
 ) -> dict[str, set[tuple[Size, int]]]:
     """For each module that makes a map smaller by a whole factor: the map's size, and the factor.
 
     Global pooling does not count. `call` runs a model that takes more than pictures on the CPU.
+    `roughly` also counts a stride that pads too little or too much for a whole factor.
     """
     found: dict[str, set[tuple[Size, int]]] = {}
 
@@ -60,6 +64,8 @@ def shrinkage(
             is_global = rows * columns == 1 and not any(map(_has_stride, module.modules()))
             if factor > 1 and not is_global and size == (factor * rows, factor * columns):
                 found.setdefault(name, set()).add((size, factor))
+            elif roughly and hasattr(module, "kernel_size") and _has_stride(module):
+                found.setdefault(name, set()).add((size, int(np.max(cast(Any, module.stride)))))
 
     _run(model, _pictures(input_size, []), lambda *_: None, note, call)
     return found

@@ -98,7 +98,8 @@ def _rebuilds(predictor: Predictor, origin: dict[str, Any], saved: dict[str, Any
     """No library knows of a change that a user made by hand, so the outputs are compared."""
     settings = predictor.preprocessing
     size = settings.size if isinstance(settings.size, tuple) else (_CHECK_SIDE, _CHECK_SIDE)
-    if origin["host"] == "torchvision" and not settings.knows_size:
+    is_square = isinstance(settings.size, int) and predictor.known_task == "classification"
+    if is_square or (origin["host"] == "torchvision" and not settings.knows_size):
         size = settings.transform()["input_size"]
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -12,8 +12,6 @@ from arm_plugin.auditing.layers import as_maps_of, blocks
 from arm_plugin.errors import UsageError
 from arm_plugin.inference import Predictor
 
-_STAGES = 3
-
 
 class _Enough(BaseException):
     """Ends a forward pass at the last map. No handler of a model's errors may catch it."""
@@ -43,7 +41,8 @@ def stage_ends(predictor: Predictor, views: Tensor) -> list[str]:
         _run(predictor, names, views, note)
     if not ends:
         raise UsageError(f"No layer of {predictor.name} gives a map, so there is nothing to match.")
-    return list(ends.values())[-_STAGES:]
+    # A dense model's head also reads the finer maps.
+    return list(ends.values())[-3 if predictor.task == "classification" else -4 :]
 
 
 def features(predictor: Predictor, names: list[str], views: Tensor) -> tuple[list[Tensor], Tensor]:

@@ -4,12 +4,14 @@ import dataclasses
 import hashlib
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from arm_plugin.adapters.tracing import convolved
 from arm_plugin.auditing import Report, audit
 from arm_plugin.auditing.layers import has_layers
 from arm_plugin.data.collection import Sample, every_image, readable
@@ -115,10 +117,11 @@ def _view_and_stages(original: Predictor, samples: list[Sample]) -> tuple[list[i
     scene = original.scene(*next(readable(samples, {}, original.preprocessing.reading)))
     view = original.view(scene).to(original.device)
     small = view[:, :SMALL_VIEW, :SMALL_VIEW]
-    try:
-        return list(small.shape[1:]), stage_ends(original, torch.stack([small, small]))
-    except (RuntimeError, AssertionError, ValueError):
-        return list(view.shape[1:]), stage_ends(original, torch.stack([view, view]))
+    with suppress(RuntimeError, AssertionError, ValueError, UsageError):
+        maps = convolved(original.model, tuple(small.shape), lambda _: original.run_views([small]))
+        if not maps or maps[0][1].shape[2] <= SMALL_VIEW:  # else the model enlarges its input
+            return list(small.shape[1:]), stage_ends(original, torch.stack([small, small]))
+    return list(view.shape[1:]), stage_ends(original, torch.stack([view, view]))
 
 
 def _identity(original: Predictor, samples: list[Sample], settings: Settings, ranks: Ranks) -> str:

@@ -9,9 +9,9 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from arm_plugin.checkpoints.agreement import OUR_OPTIONS, backbone_conflicts, conflicts, type_name
-from arm_plugin.checkpoints.files import StoredRun, read_run, read_weights
+from arm_plugin.checkpoints.files import StoredRun, read_run
 from arm_plugin.errors import CheckpointError, UsageError, some_of
-from arm_plugin.training import schedule
+from arm_plugin.training import schedule, starting_files
 from arm_plugin.training.workdir import WorkDir
 
 # The paper-table configs set these. A run that began without them goes on without them.
@@ -54,26 +54,18 @@ def prepare(config: Config, resume: str | None, folder: WorkDir) -> Start:
     checkpoint, is_last = find(config, resume, folder)
     config.resume = checkpoint is not None
     if checkpoint is None:
-        _check_starting_files(config)
-        return Start(None, None, [])
+        starting_files.check(config)
+    notes = starting_files.adopt_conversions(config)
+    if checkpoint is None:
+        return Start(None, None, notes)
     config.load_from = None if is_last else checkpoint
     if "://" in checkpoint:
         return Start(checkpoint, None, [])
 
     stored = _read(checkpoint, is_last)
-    notes = _check_model(config, stored, checkpoint)
+    notes += _check_model(config, stored, checkpoint)
     notes += schedule.stretch(config, stored.config) + _changes(config, stored.config)
     return Start(checkpoint, stored.about.get("classes"), notes)
-
-
-def _check_starting_files(config: Config) -> None:
-    """mmengine and timm would name neither a damaged file nor its fault."""
-    backbone = config.model.get("backbone") or {}
-    overlay = backbone.get("pretrained_cfg_overlay") or {}
-    timms = [backbone.get("checkpoint_path"), backbone.get("pretrained") and overlay.get("file")]
-    for file in [config.get("load_from"), *timms]:
-        if file and "://" not in str(file) and not str(file).endswith((".npz", ".npy")):
-            read_weights(file)
 
 
 def _read(checkpoint: str, is_last: bool) -> StoredRun:

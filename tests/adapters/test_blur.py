@@ -7,11 +7,13 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 from arm_plugin import add_aps, load, save
-from arm_plugin.adapters.blur import add_blur, blurred_layers, strided_layers
+from arm_plugin.adapters.blur import add_blur, blurred_layers, heirs_of, strided_layers
 from arm_plugin.errors import CheckpointError, UsageError
+from arm_plugin.ops.sampling import max_pool_at_phase
 from tests import reference
 from tests.adapters.test_add_aps import CONVNEXT, largest_change, trained
 from tests.adapters.test_anchoring import UNet, assert_equivariant, pictures
@@ -82,3 +84,50 @@ def test_a_blur_is_saved_and_never_lost_or_doubled(tmp_path):
         load(add_blur(host("basic"), ["conv1"]), tmp_path / "b.safetensors")
     with pytest.raises(UsageError, match="no convolution or pool bn1"):
         add_blur(host("basic"), ["conv1", "bn1"])
+
+
+def test_strides_without_padding_are_found_too():
+    found = strided_layers(torchvision.models.squeezenet1_1(), (3, 128, 128))
+    assert list(found.values()) == [2, 4, 8, 16]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [(1, 1), (2, 5), (9, 8)])
+def test_the_quick_pool_at_stride_one_is_torchs(layout, size):
+    x = (torch.randn(2, 3, *size) - 2).contiguous(memory_format=layout)
+    before = x.clone()
+    assert max_pool_at_phase(x, None, 3, 1, "zeros").equal(F.max_pool2d(before, 3, 1, 1))
+    assert x.equal(before)
+
+
+class Stages(nn.Module):
+    def __init__(self, between, has_skip=False):
+        super().__init__()
+        self.stem, self.strided = nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 2, 1)
+        self.between, self.next, self.last = between, nn.Conv2d(4, 4, 3, 1, 1), nn.Conv2d(4, 4, 1)
+        self.has_skip = has_skip
+
+    def forward(self, x):
+        x = self.between(self.strided(self.stem(x))).relu()
+        y = self.next(x)
+        return self.last(y + F.interpolate(x, y.shape[2:], mode="area") if self.has_skip else y)
+
+
+@pytest.mark.parametrize("side", [16, 17, 18])
+def test_an_heir_blurs_after_the_activation(side):
+    model, x = Stages(nn.BatchNorm2d(4)).eval(), torch.randn(2, 3, side, 12)
+    with torch.no_grad():
+        dense = F.conv2d(model.stem(x), model.strided.weight, model.strided.bias, 1, 1)
+        blurred = reference.blur(model.between(dense).relu(), 3, "zeros")
+        expected = model.last(model.next(blurred[..., ::2, ::2]))
+    heirs = heirs_of(model, ["strided"], (3, 32, 32))
+    assert heirs == {"strided": "next"}
+    torch.testing.assert_close(add_blur(model, ["strided"], heirs=heirs)(x), expected)
+
+
+@pytest.mark.parametrize(
+    "model", [Stages(nn.AvgPool2d(3, 1, 1)), Stages(nn.GroupNorm(4, 4)), Stages(nn.ReLU(), True)]
+)
+def test_a_stride_stays_where_moving_it_would_change_a_map(model):
+    assert not heirs_of(model, ["stem", "strided"], (3, 32, 32))
+    assert model.strided.stride == (2, 2)

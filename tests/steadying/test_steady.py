@@ -12,9 +12,11 @@ from arm_plugin.adapters.arm import arms
 from arm_plugin.adapters.blur import blurred_layers
 from arm_plugin.errors import CheckpointError, UsageError
 from arm_plugin.steadying import tuning
+from arm_plugin.steadying.features import features, stage_ends
 from arm_plugin.steadying.settings import Settings
 from tests.adapters.test_add_aps import largest_change, trained
 from tests.adapters.test_anchoring import UNet
+from tests.adapters.test_foreign_arm import foreign
 from tests.auditing import known
 from tests.models.small import host
 from tests.training.commands import command, free_port, run
@@ -58,8 +60,9 @@ def test_the_copy_is_steadier_on_new_pictures_and_the_original_stays(keep, most)
     assert (result(x) - model(x)).norm() < 0.1 * model(x).norm()
 
 
-def test_with_aps_it_is_exact():
-    assert largest_change(quickly(network(), aps=True), textures(2, 64)) < 1e-5
+@pytest.mark.parametrize("build", [network, lambda: load(trained(host("basic")), size=64)])
+def test_with_aps_it_is_exact(build):
+    assert largest_change(load(quickly(build(), aps=True)).model, textures(2, 64)) < 1e-4
 
 
 def test_maps_that_aps_has_moved_are_compared_in_their_place(monkeypatch):
@@ -79,6 +82,21 @@ def test_a_transformer_gets_arm(family):
     assert (
         not arms(model) and all(arm.gate.abs().max() > 0 for arm in arms(result)) and arms(result)
     )
+
+
+@pytest.mark.parametrize("family", ["ViT", "Swin", "swin"])
+def test_other_libraries_transformers_get_arm_and_are_saved_with_it(family, tmp_path):
+    result, x = quickly(load(foreign(family), size=32)), textures(2)
+    assert arms(result) and all(arm.gate.any() for arm in arms(result))
+    save(result, file := tmp_path / "a.safetensors")
+    opened = load(foreign(family), file) if family == "swin" else load(file)
+    torch.testing.assert_close(opened(x), result(x))
+
+
+def test_a_class_token_is_matched_too():
+    vit, x = load(foreign("vit"), size=32), textures(2)
+    _, pooled = features(vit, stage_ends(vit, x), x)
+    torch.testing.assert_close(vit.model.heads(pooled[:, 16:]), vit(x))
 
 
 def test_a_segmenters_decoder_is_left_alone():

@@ -1,0 +1,44 @@
+"""The files that a config names as a run's first weights."""
+
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from arm_plugin.checkpoints.files import read_about, read_weights
+
+
+def _named(config: Config) -> list[Any]:
+    backbone = config.model.get("backbone") or {}
+    overlay = backbone.get("pretrained_cfg_overlay") or {}
+    timms = [backbone.get("checkpoint_path"), backbone.get("pretrained") and overlay.get("file")]
+    return [config.get("load_from"), *timms]
+
+
+def check(config: Config) -> None:
+    """mmengine and timm would name neither a damaged file nor its fault."""
+    for file in _named(config):
+        if file and "://" not in str(file) and not str(file).endswith((".npz", ".npy")):
+            read_weights(file)
+
+
+def adopt_conversions(config: Config) -> list[str]:
+    """Convert the backbone as a saved model was: no weight shows its blur or its APS."""
+    backbone, notes = config.model.get("backbone") or {}, []
+    start = backbone.get("init_cfg")
+    files = [*_named(config), isinstance(start, dict) and start.get("checkpoint")]
+    for path in (Path(str(file)).expanduser() for file in files if file):
+        if path.suffix != ".safetensors" or not path.is_file():
+            continue
+        for step in read_about(path).get("saved", {}).get("conversions", []):
+            method = step["method"]
+            if "model_name" in backbone and not step["module"]:
+                if backbone.get(method) is None:
+                    backbone[method] = step["options"]
+                    notes.append(f"{path} was converted with {method}, so the backbone is too.")
+            elif method != "add_arm":  # whose keys speak for themselves
+                notes.append(
+                    f"{path} was converted with {method}, and this backbone is not. It starts "
+                    "from the weights alone."
+                )
+    return notes

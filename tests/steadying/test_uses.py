@@ -1,0 +1,46 @@
+"""What users do with a steadied model's file."""
+
+import pytest
+import timm
+import torch
+from mmengine.config import Config
+
+from arm_plugin import load, save
+from arm_plugin.adapters.blur import blurred_layers
+from arm_plugin.training.starting_files import adopt_conversions
+from tests.adapters.test_add_aps import trained
+from tests.steadying.test_steady import quickly, textures
+from tests.training.commands import SMALL_RESNET, command
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* set aside", "ignore:The result")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    sizes = dict(layers=(1, 1, 1, 1), channels=(8, 8, 8, 8), num_classes=3)
+    model = load(trained(timm.create_model("resnet18", **sizes)), size=64)
+    save(quickly(model), path := tmp_path_factory.mktemp("steady") / "a.safetensors")
+    return path
+
+
+def test_it_exports_with_its_blur(file, tmp_path):
+    pytest.importorskip("onnxscript")
+    command("export", file, tmp_path / "a.onnx")
+    x = textures(3, 64)
+    torch.testing.assert_close(load(tmp_path / "a.onnx")(x), load(file)(x), atol=1e-4, rtol=0)
+
+
+def test_training_from_it_keeps_its_blur_and_resumes(file, folders, tmp_path):
+    words = ["train", "imagenet/resnet18", "--data-root", folders, "--work-dir", tmp_path]
+    options = ["--cfg-options", *SMALL_RESNET, f"load_from={file}"]
+    assert "so the backbone is too" in command(*words, *options, "train_cfg.max_epochs=1")
+    command(*words, "--resume", *options)
+    expected = blurred_layers(load(file).model)
+    assert "layer2.0.conv2" in expected
+    assert blurred_layers(load(tmp_path / "last.safetensors").model) == expected
+
+
+def test_a_backbone_that_cannot_follow_is_named(file):
+    start = dict(type="Pretrained", checkpoint=str(file))
+    (note,) = adopt_conversions(Config(dict(model=dict(backbone=dict(init_cfg=start)))))
+    assert "add_blur, and this backbone is not" in note
