@@ -27,7 +27,7 @@ def add_commands(commands: Any) -> None:
     add("--minutes", type=float, metavar="N", help="as many steps as fit into this time")
     add("--keep-architecture", action="store_true", help="change only the weights")
     add("--aps", action="store_true", help="also make it exact under circular shifts")
-    add("--rate", type=float, metavar="SHARE", help="of each weight's size, for each step")
+    add("--rate", type=float, metavar="SHARE", help="of a weight's size, for each step")
     add("--pair-weight", type=float, metavar="N", help="more is steadier, and drifts further")
     add("--seed", type=int, metavar="N", help="for the views, and the images that are set aside")
     add("--workers", type=int, metavar="N", help="threads that make views (default: 2)")
