@@ -71,6 +71,8 @@ class Collection:
 
 
 def collect(images: Any) -> Collection:
+    if isinstance(images, Collection):
+        return images
     if images is None:
         import skimage
 

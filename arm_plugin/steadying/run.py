@@ -14,7 +14,7 @@ from torch import nn
 from arm_plugin.adapters.tracing import convolved
 from arm_plugin.auditing import Report, audit
 from arm_plugin.auditing.layers import has_layers
-from arm_plugin.data.collection import Sample, every_image, readable
+from arm_plugin.data.collection import Collection, Sample, every_image, readable
 from arm_plugin.errors import UsageError
 from arm_plugin.inference import Predictor, load
 from arm_plugin.inference.probing import probe
@@ -75,7 +75,8 @@ def run(source: Predictor, images: Any, settings: Settings, warn: Callable[[str]
         copy, added, steps = _tuned(original, tuning, settings, ranks, warn)
         agreeing = verdict.agreement(original, copy, aside)
         where: dict[str, Any] = dict(device=str(original.device), distributed=settings.distributed)
-        pair, sources = dict(original=original, steadied=copy), [each.source for each in aside]
+        pair = dict(original=original, steadied=copy)
+        sources = Collection("those set aside", [Sample(each.name, each.source) for each in aside])
         report = audit(pair, sources, **_AUDIT, **where, progress=settings.progress)
     summary = (
         f"Added {added}. Tuned for {steps:,} steps on {len(tuning):,} images. On the "
