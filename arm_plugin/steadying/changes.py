@@ -1,14 +1,17 @@
 """What is added to the copy before it is tuned."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
-from arm_plugin.adapters import arm
 from arm_plugin.adapters.aps import add_aps
+from arm_plugin.adapters.arm import add_arm
 from arm_plugin.adapters.blur import add_blur, blurred_layers, heirs_of
 from arm_plugin.auditing.spectrum import pan_length, strides_of
 from arm_plugin.data.collection import Sample, readable
 from arm_plugin.data.views import Scene, Shift
+from arm_plugin.errors import UsageError
 from arm_plugin.inference import Predictor
 from arm_plugin.metrics.spectrum import PERIODS, change_by_period, pan_offsets
 from arm_plugin.steadying.features import backbone_of, features
@@ -23,8 +26,8 @@ def add_anti_aliasing(
 ) -> str:
     """Returns what was added."""
     path = backbone_of(copy)
-    if next(arm.transformers(backbone := copy.model.get_submodule(path)), None) is not None:
-        arm.add_arm(backbone)
+    with suppress(UsageError):  # it is no transformer that ARM goes into
+        add_arm(copy.model.get_submodule(path))
         return "ARM"
     if blurred_layers(copy.model):
         return "nothing, as it has a blur"

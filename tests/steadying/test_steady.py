@@ -3,6 +3,7 @@ import sys
 import warnings
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -35,6 +36,15 @@ def network():
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1)]
     return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+
+
+class Segmenter(nn.Module):
+    def __init__(self, backbone):
+        super().__init__()
+        self.backbone, self.head = backbone, nn.Conv2d(8, 3, 1)
+
+    def forward(self, x):
+        return F.interpolate(self.head(self.backbone(x)[0]), x.shape[2:])
 
 
 def quickly(model, images=None, **options):
@@ -91,6 +101,18 @@ def test_other_libraries_transformers_get_arm_and_are_saved_with_it(family, tmp_
     save(result, file := tmp_path / "a.safetensors")
     opened = load(foreign(family), file) if family == "swin" else load(file)
     torch.testing.assert_close(opened(x), result(x))
+
+
+def test_a_transformer_that_takes_no_arm_gets_a_blur():
+    model = trained(host("deit", img_size=32, depth=4, patch_drop_rate=0.1))
+    assert blurred_layers(quickly(load(model, size=32)).model)
+
+
+def test_timms_features_only_backbone_gets_a_blur():
+    sizes = dict(layers=(1, 1, 1, 1), channels=(8, 8, 8, 8), out_indices=[2])
+    model = Segmenter(timm.create_model("resnet18", features_only=True, **sizes))
+    result = quickly(load(model.eval(), size=64), textures(8, 64)).model
+    assert "backbone.maxpool" in blurred_layers(result) and same_weights(result.head, model.head)
 
 
 def test_a_class_token_is_matched_too():
