@@ -69,5 +69,6 @@ def sampling(model: nn.Module) -> dict[str, list[Any]]:
         elif isinstance(each, Anchored):
             found[name] = [each.aps_stride, "image", each.aps_frames]
         if (size := blur.blur_before(each)) > 1:
-            found[f"{name}'s blur"] = [size, blur.inherited_stride(each)]
+            stride = blur.inherited_stride(each)
+            found[f"{name}'s blur"] = [size, stride] if stride > 1 else [size]
     return found
