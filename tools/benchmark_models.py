@@ -114,7 +114,7 @@ def _resnets(depth: int) -> Builders:
     host = f"resnet{depth}"
     builders = _named(host, f"{host}_aps")
     builders[f"{host}_aps, image"] = partial(timm.create_model, f"{host}_aps", aps_select="image")
-    builders["steady"] = lambda: with_early_blur(timm.create_model(host))
+    builders[f"{host}, steadied"] = lambda: with_early_blur(timm.create_model(host))
     builders |= _named(f"resnetblur{depth}")
     if importlib.util.find_spec("antialiased_cnns"):
         builders["antialiased-cnns"] = getattr(importlib.import_module("antialiased_cnns"), host)

@@ -16,9 +16,10 @@ from arm_plugin.ops.phase import (
     select_phase,
     select_rounded_phase,
 )
-from arm_plugin.ops.sampling import conv_at_phase, max_pool_at_phase, subsample
+from arm_plugin.ops.sampling import blurred_max_pool, conv_at_phase, max_pool_at_phase, subsample
 
 torch.fx.wrap("anchored_picture")
+torch.fx.wrap("blurred_max_pool")
 torch.fx.wrap("circular_phase")
 torch.fx.wrap("conv_at_phase")
 torch.fx.wrap("max_pool_at_phase")
@@ -219,6 +220,10 @@ class SampledMaxPool2d(nn.Module):
         self.sampler = sampler
 
     def with_phase(self, x: Tensor) -> tuple[Tensor, Optional[Tensor]]:
+        own = self.sampler
+        if own.select == "none" and own.dense and own.padding_mode == "zeros":
+            x = blurred_max_pool(x, self.kernel_size, own.stride, own.blur, own.blur_border)
+            return x, None
         phase = self.sampler.input_phase(x)
         x = max_pool_at_phase(
             x,

@@ -85,9 +85,6 @@ def max_pool_at_phase(
 ) -> Tensor:
     """Max pooling whose first window is centred on `phase`. An even one reaches further on."""
     if phase is None and border == "zeros" and size % 2 == 1:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-            if (size, stride) == (3, 1) and is_eager() and x.is_cpu and not _is_recorded(x):
-                return _pool_by_lines(x)
         return F.max_pool2d(x, size, stride, size // 2)
     # Repeating the edge leaves a maximum as it is, which zeros would not for negative values.
     border = "circular" if border == "circular" else "replicate"
@@ -97,6 +94,16 @@ def max_pool_at_phase(
         if (size, stride, border) == (3, 2, "circular") and _halves(x):
             return _pool_by_halves(x, phase)
     return F.max_pool2d(_pad_for_pool(x, phase, size, border), size, stride)
+
+
+def blurred_max_pool(x: Tensor, size: int, stride: int, blur: int, border: str) -> Tensor:
+    """A max pool at stride 1 that pads with no value, and then `subsample`."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if size == 3 and is_eager() and x.is_cpu and x.numel() > 0 and not _is_recorded(x):
+            # One sample's map stays in the cache, and takes no fresh pages of memory.
+            pooled = map(_pool_by_lines, x.split(1))
+            return torch.cat([subsample(each, None, stride, blur, border) for each in pooled])
+    return subsample(max_pool_at_phase(x, None, size, 1, "zeros"), None, stride, blur, border)
 
 
 def _pad_for_pool(x: Tensor, phase: Optional[Tensor], size: int, border: str) -> Tensor:

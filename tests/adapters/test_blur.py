@@ -13,7 +13,7 @@ from torch import nn
 from arm_plugin import add_aps, load, save
 from arm_plugin.adapters.blur import add_blur, blurred_layers, heirs_of, strided_layers
 from arm_plugin.errors import CheckpointError, UsageError
-from arm_plugin.ops.sampling import max_pool_at_phase
+from arm_plugin.ops.sampling import blurred_max_pool
 from tests import reference
 from tests.adapters.test_add_aps import CONVNEXT, largest_change, trained
 from tests.adapters.test_anchoring import UNet, assert_equivariant, pictures
@@ -96,7 +96,7 @@ def test_strides_without_padding_are_found_too():
 def test_the_quick_pool_at_stride_one_is_torchs(layout, size):
     x = (torch.randn(2, 3, *size) - 2).contiguous(memory_format=layout)
     before = x.clone()
-    assert max_pool_at_phase(x, None, 3, 1, "zeros").equal(F.max_pool2d(before, 3, 1, 1))
+    assert blurred_max_pool(x, 3, 1, 1, "zeros").equal(F.max_pool2d(before, 3, 1, 1))
     assert x.equal(before)
 
 
@@ -131,3 +131,10 @@ def test_an_heir_blurs_after_the_activation(side):
 def test_a_stride_stays_where_moving_it_would_change_a_map(model):
     assert not heirs_of(model, ["stem", "strided"], (3, 32, 32))
     assert model.strided.stride == (2, 2)
+
+
+def test_a_blurred_pool_is_the_same_with_gradients_scripted_and_traced():
+    pool, x = add_blur(nn.Sequential(nn.MaxPool2d(3, 2, 1)), ["0"]), torch.randn(3, 2, 9, 8)
+    expected = pool(x.clone().requires_grad_())
+    for each in (pool, torch.jit.script(pool), torch.fx.symbolic_trace(pool)):
+        torch.testing.assert_close(each(x), expected)
