@@ -85,6 +85,9 @@ def trained_backbone(
         return backbone, notes
     stored = about["model"] if "model_name" in configured else about["backbone"]
     identity = "model_name" if "model_name" in configured else "type"
+    if stored.get("type") == "Blurred" and stored["host"] == configured.get("type"):
+        backbone |= {key: stored[key] for key in ("type", "host", "blur")}
+        return backbone, [f"{source} was trained with a blur, and runs as it was trained."]
     is_other = any(each.key == identity for each in found)
     # A file must not be able to send timm to a hub, nor a host to another class.
     if is_other and (identity in (*kept, "type") or ":" in stored[identity]):

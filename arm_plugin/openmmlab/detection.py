@@ -4,6 +4,7 @@ from mmdet.models.backbones import resnet, swin
 from mmdet.registry import MODELS
 
 from arm_plugin.adapters.arm import equip
+from arm_plugin.openmmlab.blurred import register_blurred
 from arm_plugin.openmmlab.lock import LockedDetector, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
 from arm_plugin.openmmlab.swin import SwinARMBackbone, SwinARMBlock
@@ -38,4 +39,5 @@ class ResNetAPS(ResNetAPSBackbone, resnet.ResNet):
     block_classes = (BasicBlock, Bottleneck)
 
 
+register_blurred(MODELS)
 register_lock(MODELS, LockedDetector, "predict")

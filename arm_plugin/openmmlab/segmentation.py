@@ -4,6 +4,7 @@ from mmseg.models.backbones import resnet, swin
 from mmseg.registry import MODELS
 
 from arm_plugin.adapters.arm import equip
+from arm_plugin.openmmlab.blurred import register_blurred
 from arm_plugin.openmmlab.deit import DeiTARM
 from arm_plugin.openmmlab.lock import LockedSegmenter, register_lock
 from arm_plugin.openmmlab.resnet import ResNetAPSBackbone, SampledBlock
@@ -41,4 +42,5 @@ class ResNetAPS(ResNetAPSBackbone, resnet.ResNet):
     block_classes = (BasicBlock, Bottleneck)
 
 
+register_blurred(MODELS)
 register_lock(MODELS, LockedSegmenter, "inference")

@@ -16,8 +16,8 @@ from arm_plugin.checkpoints.files import read_checkpoint
 from arm_plugin.checkpoints.hosts import for_openmmlab
 from arm_plugin.errors import CheckpointError
 from arm_plugin.training.console import warn
+from arm_plugin.training.starting_files import ANY_LAYOUT
 
-ANY_LAYOUT = "any-layout://"
 _MODEL_ZOOS = {
     "torchvision": checkpoint.get_torchvision_models,
     "open-mmlab": checkpoint.get_external_models,

@@ -60,7 +60,7 @@ def prepare(config: Config, resume: str | None, folder: WorkDir) -> Start:
         return Start(None, None, notes)
     config.load_from = None if is_last else checkpoint
     if "://" in checkpoint:
-        return Start(checkpoint, None, [])
+        return Start(checkpoint, None, notes)
 
     stored = _read(checkpoint, is_last)
     notes += _check_model(config, stored, checkpoint)

@@ -5,7 +5,11 @@ from typing import Any
 
 from mmengine.config import Config
 
+from arm_plugin.adapters.record import Step
 from arm_plugin.checkpoints.files import read_about, read_weights
+
+ANY_LAYOUT = "any-layout://"
+_HOSTS_RESNETS = ("ResNet", "ResNetV1c", "ResNetV1d", "ResNeXt")
 
 
 def _named(config: Config) -> list[Any]:
@@ -27,18 +31,30 @@ def adopt_conversions(config: Config) -> list[str]:
     backbone, notes = config.model.get("backbone") or {}, []
     start = backbone.get("init_cfg")
     files = [*_named(config), isinstance(start, dict) and start.get("checkpoint")]
-    for path in (Path(str(file)).expanduser() for file in files if file):
+    for path in (Path(str(file).removeprefix(ANY_LAYOUT)).expanduser() for file in files if file):
         if path.suffix != ".safetensors" or not path.is_file():
             continue
         for step in read_about(path).get("saved", {}).get("conversions", []):
             method = step["method"]
             if "model_name" in backbone and not step["module"]:
-                if backbone.get(method) is None:
-                    backbone[method] = step["options"]
-                    notes.append(f"{path} was converted with {method}, so the backbone is too.")
-            elif method != "add_arm":  # whose keys speak for themselves
-                notes.append(
-                    f"{path} was converted with {method}, and this backbone is not. It starts "
-                    "from the weights alone."
-                )
+                is_new = backbone.get(method) is None
+                backbone[method] = step["options"] if is_new else backbone[method]
+            elif method == "add_blur" and backbone.get("type") in (*_HOSTS_RESNETS, "Blurred"):
+                if is_new := backbone["type"] != "Blurred":
+                    backbone.update(type="Blurred", host=backbone["type"], blur=_in_backbone(step))
+            else:
+                if method != "add_arm":  # whose keys speak for themselves
+                    notes.append(
+                        f"{path} was converted with {method}, which this backbone cannot take "
+                        "over. It starts from the weights alone."
+                    )
+                continue
+            notes += [f"{path} was converted with {method}, so the backbone is too."] * is_new
     return notes
+
+
+def _in_backbone(step: Step) -> dict[str, Any]:
+    """The heirs as pairs, because mmengine reads a dotted key as a path."""
+    options, inner = step["options"], lambda name: name.removeprefix("backbone.")
+    heirs = [list(map(inner, pair)) for pair in options["heirs"].items()]
+    return dict(options, layers=list(map(inner, options["layers"])), heirs=heirs)

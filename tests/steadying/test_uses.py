@@ -43,4 +43,4 @@ def test_training_from_it_keeps_its_blur_and_resumes(file, folders, tmp_path):
 def test_a_backbone_that_cannot_follow_is_named(file):
     start = dict(type="Pretrained", checkpoint=str(file))
     (note,) = adopt_conversions(Config(dict(model=dict(backbone=dict(init_cfg=start)))))
-    assert "add_blur, and this backbone is not" in note
+    assert "add_blur, which this backbone cannot take over" in note
