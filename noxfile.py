@@ -41,9 +41,10 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Types and tests, on the newest releases. With arguments, pytest alone."""
     tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
-    _install(session, *tools, extras=("train", "audit", "export", "huggingface"))
-    session.install("--no-deps", "imagecorruptions-imaug")  # it would replace the headless OpenCV
-    session.install("segmentation-models-pytorch")
+    _install(session, *tools, extras=("train", "audit", "export", "huggingface", "video"))
+    # These would replace the headless OpenCV.
+    session.install("--no-deps", "imagecorruptions-imaug", "trackers>=2.6,<3")
+    session.install("segmentation-models-pytorch", "supervision", "rich")
     if not session.posargs:
         session.run("mypy")
     _pytest(session, [])

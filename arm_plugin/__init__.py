@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from arm_plugin import legacy, models
 from arm_plugin.adapters.aps import add_aps
 from arm_plugin.adapters.arm import add_arm
-from arm_plugin.inference import Predictor, load, save
+from arm_plugin.inference import Predictor, Smoother, Tiled, load, save
 from arm_plugin.layers.lock import GridLock
 from arm_plugin.version import __version__
 
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from arm_plugin.auditing import audit as audit
     from arm_plugin.steadying import steady as steady
 
-__all__ = ["GridLock", "Predictor", "__version__", "add_aps", "add_arm", "load", "models", "save"]
+__all__ = [
+    "GridLock",
+    "Predictor",
+    "Smoother",
+    "Tiled",
+    "__version__",
+    "add_aps",
+    "add_arm",
+    "load",
+    "models",
+    "save",
+]
 _NEED_THE_AUDIT_EXTRA = dict(audit="arm_plugin.auditing", steady="arm_plugin.steadying")
 legacy.install()
 

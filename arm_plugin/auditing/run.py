@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,19 +17,24 @@ from arm_plugin.auditing.corruptions import Corruptions
 from arm_plugin.auditing.evaluator import Evaluator
 from arm_plugin.auditing.examples import worst_examples
 from arm_plugin.auditing.feeding import Feeder
+from arm_plugin.auditing.motion import Watch, frame_rows
 from arm_plugin.auditing.report import Report
+from arm_plugin.auditing.seams import audit_seams
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.auditing.summary import image_rows, summarise
-from arm_plugin.data.collection import Sample, collect, readable, subset
+from arm_plugin.data.clips import stills
+from arm_plugin.data.collection import Collection, Sample, collect, every_image, readable, subset
 from arm_plugin.data.images import find_images
 from arm_plugin.errors import UsageError
-from arm_plugin.inference import Predictor, load
+from arm_plugin.inference import Predictor, Smoother, load
 from arm_plugin.inference.factory import files_of
 from arm_plugin.inference.precision import choose_precision
 from arm_plugin.inference.preprocessing import USUAL_SIDE
 from arm_plugin.inference.probing import probe
 from arm_plugin.inference.ranks import Ranks, joined
 from arm_plugin.inference.streaming import from_first_readable
+
+_STILLS = 8  # frames of the clips that are also shifted
 
 
 def model_files(models: Any) -> Iterator[Path]:
@@ -54,14 +59,16 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
     Args:
         model: Whatever `load` opens, a (source, checkpoint) tuple, or a `Predictor`. A list, or a
             dict by name, holds several, which are compared with the first.
-        images: A file, a folder, a tensor, an array, or a list of those or of PIL images.
+        images: A file, a video, a folder, a tensor, an array, or a list of those or of PIL images.
         options: The fields of `Settings`.
     """
     start = time.perf_counter()
     settings = Settings(**options)
-    collection = collect(images)
-    skipped = collection.skipped
-    chosen = from_first_readable(subset(collection.samples, settings.limit, settings.seed), skipped)
+    if smoothers := [each for _, each in _named(model) if isinstance(each, Smoother)]:
+        settings = dataclasses.replace(settings, smooth=True, confident=smoothers[0].confident)
+    collection = every_image(images, frames=True) if settings.frames else collect(images)
+    skipped, clips = collection.skipped, [each for each in collection.samples if each.clip]
+    chosen = _chosen(collection, clips, settings)
 
     with ExitStack() as stack:
         ranks = stack.enter_context(joined(settings.distributed))
@@ -91,25 +98,50 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
         corruptions = (
             Corruptions(settings, collection.samples, models) if settings.corruptions else None
         )
+        seams = [audit_seams(each.predictor, chosen, settings) for each in models if settings.tile]
+        watches = [Watch(each.predictor, settings) for each in models if clips]
+        for watch in watches:
+            watch.run(clips, skipped)
         samples = Feeder(models, collection, ranks).evaluate(chosen)
         errors = corruptions.measure(skipped, ranks) if corruptions else None
     data = summarise(models, collection, len(samples), skipped, errors)
+    if seams:
+        data["tiles"] = dict(tile=settings.tile, step=settings.step_of_tiles, models=seams)
+    if watches:
+        entries = [entry for watch in watches for entry in watch.entries()]
+        data["video"] = dict(clips=watches[0].clips, models=entries)
     data["settings"] = _recorded(settings)
     forward = sum(each.predictor.forward_seconds for each in models)
     data["seconds"] = {"total": round(time.perf_counter() - start, 3), "forward": round(forward, 3)}
     examples, rows = partial(worst_examples, models, samples), partial(image_rows, models, samples)
-    return Report(data, examples, rows, [*model_files(model), *collection.files()])
+    rows = partial(frame_rows, watches) if watches else rows
+    inputs = [*model_files(model), *collection.files()]
+    return Report(data, examples, rows, inputs, lambda: [s for w in watches for s in w.strips()])
+
+
+def _chosen(collection: Collection, clips: list[Sample], settings: Settings) -> Sequence[Sample]:
+    """The pictures that are shifted."""
+    if settings.smooth and not clips:
+        raise UsageError("Smoothing needs video. For a folder of frames, add --frames.")
+    images = subset(
+        [each for each in collection.samples if not each.clip], settings.limit, settings.seed
+    )
+    given = from_first_readable([*images, *clips], collection.skipped)
+    return stills(given, _STILLS, collection.skipped, settings.limit) if clips else given
+
+
+def _named(models: Any) -> list[tuple[Any, Any]]:
+    if isinstance(models, Mapping):
+        return list(models.items())
+    return [(None, model) for model in (models if isinstance(models, list) else [models])]
 
 
 def _load_all(models: Any, settings: Settings) -> list[Predictor]:
-    if isinstance(models, Mapping):
-        named = list(models.items())
-    else:
-        named = [(None, model) for model in (models if isinstance(models, list) else [models])]
-    if not named:
+    if not (named := _named(models)):
         raise UsageError("There is no model to audit.")
     predictors: list[Predictor] = []
     for name, model in named:
+        model = model.predictor if isinstance(model, Smoother) else model
         with torch.random.fork_rng(devices=[]):  # a model without weights is then repeatable
             torch.default_generator.manual_seed(settings.seed)
             predictor = load(model, **settings.for_loading())

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from arm_plugin.data.views import SMALL_INPUT
-from arm_plugin.errors import as_numbers, check_choice, check_integer, check_score
+from arm_plugin.errors import UsageError, as_numbers, check_choice, check_integer, check_score
 from arm_plugin.inference.factory import check_classes, check_device
 from arm_plugin.inference.preprocessing import Preprocessing
 
@@ -56,6 +56,10 @@ class Settings:
     workers: int | None = None
     distributed: bool = False
     pan_images: int = 2
+    frames: bool = False
+    smooth: bool = False
+    tile: int | None = None
+    tile_step: int | None = None
 
     def __post_init__(self) -> None:
         ranges = dict(
@@ -69,10 +73,14 @@ class Settings:
             ap_offset=(0, 15),
             batch_size=(1, None),
             workers=(0, 64),
+            tile=(32, 4096),
+            tile_step=(1, self.tile),
         )
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, low, high)
+        if self.tile_step and not self.tile:
+            raise UsageError("A step between tiles needs their side too. Add --tile.")
         for side in () if self.size is None else as_numbers("size", self.size):
             check_integer("size", side, 8, 4096)
         if self.classes is not None:
@@ -83,11 +91,16 @@ class Settings:
         check_device(self.device)
         Preprocessing().changed(**{name: getattr(self, name) for name in _PREPROCESSING})
 
+    @property
+    def step_of_tiles(self) -> int:
+        """By default mmseg's: 341 px for 512."""
+        return self.tile_step or 2 * (self.tile or 0) // 3
+
     def for_loading(self) -> dict[str, Any]:
         names = (*_PREPROCESSING, "pretrained", "classes", "batch_size", "output", "scores")
         return {name: getattr(self, name) for name in names}
 
-    def with_progress(self, steps: Sequence[Any], title: str, images: int) -> Iterable[Any]:
+    def with_progress(self, steps: Iterable[Any], title: str, images: int) -> Iterable[Any]:
         """Each step stands for that many `images`."""
         hidden = None if self.progress else True  # None hides it outside a terminal
         scale = images if images > 1 else False

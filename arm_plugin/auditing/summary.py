@@ -36,7 +36,9 @@ def summarise(
         entry["corruptions"] = errors
     is_scored = models[0].predictor.task == ("detection" if collection.coco else "classification")
     notes = [*(collection.notes if is_scored else ()), *collection.remarks]
-    if count < ENOUGH_IMAGES:
+    if any(sample.clip for sample in collection.samples):
+        notes.append(f"Only {count} pictures were also shifted, too few to conclude from that.")
+    elif count < ENOUGH_IMAGES:
         notes.append(
             f"A sample of {count} is too small to conclude from. Use {ENOUGH_IMAGES} or more."
         )

@@ -13,7 +13,7 @@ from arm_plugin.inference import ranks
 
 BELOW_FLOOR = 3
 _NUMBERS = {
-    "limit": "audit a random choice of N images",
+    "limit": "audit a random choice of N images, or the first N frames of each clip",
     "seed": "for the shifts and that choice (default: 0)",
     "shifts": "of each kind, for each image (default: 2)",
     "circular_shift": "the largest, in pixels (default: 32 at 224 px, 3 at 32 px)",
@@ -21,6 +21,8 @@ _NUMBERS = {
     "delta_images": "measure δ by layer on the first N images; 0 turns it off (default: 16)",
     "pan_images": "pan over the first N images, to find which strides alias (default: 2)",
     "ap_offset": "ΔAP's largest offset; 0 turns it off (default: 1)",
+    "tile": "also measure the seams between tiles of this side",
+    "tile_step": "the distance between your tiles (default: two thirds of their side)",
     "batch_size": "views in one forward pass",
     "workers": "threads that prepare views (default: 2 on a CPU, 8 on a GPU)",
 }
@@ -30,10 +32,12 @@ def add_commands(commands: Any) -> None:
     command = commands.add_parser("audit", help="measure how much models flicker under shifts")
     add = command.add_argument
     add("models", nargs="+", metavar="MODEL", help=models.MODEL_HELP)
-    add("--images", metavar="PATH", help="a file, a folder, class folders, COCO or ADE20K")
+    add("--images", metavar="PATH", help="a file, a video, a folder, class folders, COCO or ADE20K")
+    add("--frames", action="store_true", help=models.FRAMES_HELP)
+    add("--smooth", action="store_true", help="on video, compare each model with itself smoothed")
     add("--lock", action="store_true", help="compare each model with itself under GridLock")
     add("--json", metavar="FILE", help="write all figures and settings")
-    add("--csv", metavar="FILE", help="write a row for each image, with its flips")
+    add("--csv", metavar="FILE", help="write a row for each image or frame, with its flips")
     add("--html", metavar="FILE", help="write one self-contained page")
     add(
         "--fail-below",
@@ -82,7 +86,7 @@ def _audit(args: argparse.Namespace) -> int:
     sources = models.paired(args.models)
     inputs = chain(filter(None, [args.classes]), files_read(sources, args.images, args.corruptions))
     check_outputs({"--json": args.json, "--html": args.html, "--csv": args.csv}, inputs)
-    names = [*_NUMBERS, "confident", "corruptions", "ood", "device", "lock"]
+    names = [*_NUMBERS, "confident", "corruptions", "ood", "device", "lock", "frames", "smooth"]
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     options |= dict(amp=runs.AMP_TYPES.get(args.amp, False), distributed=args.launcher != "none")
 

@@ -17,6 +17,8 @@ _OTHER_EXTRAS = {
     **dict.fromkeys(["scipy", "skimage", "pycocotools", "jinja2"], "audit"),
     **dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "export"),
     "imagecorruptions": "corruptions",
+    "av": "video",
+    **dict.fromkeys(["trackers", "supervision"], "tracking"),
     "transformers": "huggingface",
 }
 
@@ -85,7 +87,5 @@ def _how_to_install(error: ModuleNotFoundError) -> str:
         return f'this needs the {extra} extra. Run: pip install "arm-plugin[{extra}]"'
     if package in _TRAIN_EXTRA:
         # Not the whole extra: it would put a second mmengine beside the one that is there.
-        return (
-            f"{package} from the train extra is missing. Run: pip install {_TRAIN_EXTRA[package]}"
-        )
+        return f"{package} is missing. Run: pip install {_TRAIN_EXTRA[package]}"
     raise error

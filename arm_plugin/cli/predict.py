@@ -5,20 +5,27 @@ import sys
 from itertools import chain
 from typing import Any
 
+from PIL import Image
+
 from arm_plugin.catalog import CHECKPOINT_SUFFIXES
 from arm_plugin.cli import models
 from arm_plugin.data.collection import every_image
 from arm_plugin.errors import UsageError
 from arm_plugin.files import check_outputs, printable
+from arm_plugin.inference import Tiled
 from arm_plugin.inference.factory import files_of, load
-from arm_plugin.predicting.run import drawing_files, predict
+from arm_plugin.predicting.drawings import drawing_files
+from arm_plugin.predicting.run import predict
 
 
 def add_commands(commands: Any) -> None:
-    command = commands.add_parser("predict", help="ask a model about images")
+    command = commands.add_parser("predict", help="ask a model about images or videos")
     add = command.add_argument
     add("model", metavar="MODEL", help=models.MODEL_HELP)
-    add("images", nargs="+", metavar="IMAGES", help="files and folders")
+    add("images", nargs="+", metavar="IMAGES", help="files, videos and folders")
+    add("--frames", action="store_true", help=models.FRAMES_HELP)
+    add("--smooth", action="store_true", help="steady the answers from frame to frame")
+    add("--tile", type=int, metavar="N", help="run on tiles of this side, at full resolution")
     add("--csv", metavar="FILE", help="write a row for each image, or for each box")
     add("--json", metavar="FILE", help="write everything")
     add("--show-dir", metavar="DIR", help="draw the answers into this folder")
@@ -38,7 +45,11 @@ def _predict(args: argparse.Namespace) -> None:
     checkpoint = images.pop(0) if images[0].endswith(CHECKPOINT_SUFFIXES) else None
     if not images:
         raise UsageError(f"Name the images after {checkpoint}.")
-    collection = every_image(images)
+    collection = every_image(images, args.frames)
+    if args.smooth and (still := next((s for s in collection.samples if not s.clip), None)):
+        raise UsageError(f"--smooth needs video, and {still.name} is an image. Add --frames.")
+    if args.tile and args.size:
+        raise UsageError("--tile keeps the image's own resolution, so it cannot go with --size.")
     others = [*files_of(args.model), *files_of(checkpoint), *filter(None, [args.classes])]
     check_outputs({"--csv": args.csv, "--json": args.json}, chain(others, collection.files()))
     kept = [*others, args.csv, args.json]
@@ -48,6 +59,9 @@ def _predict(args: argparse.Namespace) -> None:
     predictor = load(args.model, checkpoint, **own, **models.options(args))
     predictor.to(args.device or predictor.best_device)
     predictor = predictor.locked() if args.lock else predictor
-    streaming = dict(confident=args.confident, workers=args.workers)
+    if args.tile is not None:
+        predictor = Tiled(predictor, args.tile)
+        Image.MAX_IMAGE_PIXELS = predictor.reading.most_pixels
+    streaming = dict(confident=args.confident, workers=args.workers, smooth=args.smooth)
     for note in predict(predictor, collection, args.csv, args.json, drawings, **streaming):
         print(f"arm-plugin: {printable(note)}", file=sys.stderr)

@@ -14,19 +14,20 @@ from arm_plugin.inference import ranks, saving
 from arm_plugin.inference.factory import files_of, load
 
 NO_BETTER = 3
-_OPTIONS = ("steps", "minutes", "keep_architecture", "aps", "rate", "pair_weight", "seed")
+_OPTIONS = ("steps", "minutes", "keep_architecture", "aps", "rate", "pair_weight", "seed", "frames")
 
 
 def add_commands(commands: Any) -> None:
     command = commands.add_parser("steady", help="make a trained model steadier, without labels")
     add = command.add_argument
     add("model", nargs="+", metavar="MODEL", help=models.MODEL_HELP)
-    add("--images", required=True, metavar="PATH", help="a folder of some hundreds of images")
+    add("--images", required=True, metavar="PATH", help="some hundreds of images, or video")
+    add("--frames", action="store_true", help=models.FRAMES_HELP)
     add("--out", required=True, metavar="FILE", help="the result, ending in .safetensors")
     add("--steps", type=int, metavar="N", help="how long to tune (default: 1200)")
     add("--minutes", type=float, metavar="N", help="as many steps as fit into this time")
     add("--keep-architecture", action="store_true", help="change only the weights")
-    add("--aps", action="store_true", help="also make it exact under circular shifts")
+    add("--aps", action="store_true", help="in place of a blur: exact under circular shifts")
     add("--rate", type=float, metavar="SHARE", help="of a weight's size, for each step")
     add("--pair-weight", type=float, metavar="N", help="more is steadier, and drifts further")
     add("--seed", type=int, metavar="N", help="for the views, and the images that are set aside")

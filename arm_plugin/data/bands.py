@@ -15,6 +15,7 @@ from arm_plugin.errors import UsageError, as_numbers, check_integer
 
 Picture = Image.Image | Tensor  # 8-bit RGB or grey, or (C, H, W) floats
 _LUMINANCE = np.array([[0.299], [0.587], [0.114]], np.float32)
+MAX_PIXELS = 80_000_000
 _SLIVER = 1 / 4  # 14 bits in 16
 RANGE_OPTION = "--value-range LOW,HIGH (value_range in Python)"
 _GIVE_RANGE = f"Give the range of the data with {RANGE_OPTION}."
@@ -55,6 +56,7 @@ class Reading:
     channels: int = 3
     bands: Sequence[int] | None = None
     value_range: Sequence[float] | None = None
+    most_pixels: int = MAX_PIXELS
 
     def __post_init__(self) -> None:
         check_integer("channels", self.channels, 1, MOST_BANDS)

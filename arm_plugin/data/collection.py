@@ -1,9 +1,11 @@
 """Whatever a user points a command at, as a list of samples."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,13 +22,20 @@ from arm_plugin.data.images import (
     find_images,
     note_other_files,
     read_picture,
+    visible_files,
 )
 from arm_plugin.data.label_lists import read_label_list
 from arm_plugin.data.labelled import splits_folder
+from arm_plugin.data.video import is_video, read_frames
 from arm_plugin.errors import UsageError
 
-MAX_PIXELS = 80_000_000
 _PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+
+
+class Moment(NamedTuple):
+    clip: str  # a video, or a folder of frames
+    frame: int
+    time: float | None = None  # in seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +44,13 @@ class Sample:
     source: Source | Tensor
     folders: tuple[str, ...] = ()  # between the root and the file; one may name the class
     coco_id: int | None = None
+    moment: Moment | None = None
+    holder: object = None  # of a temporary file
+
+    @property
+    def clip(self) -> str | None:
+        """That this frame is of, or that this is in whole."""
+        return self.moment.clip if self.moment else self.name if is_video(self.source) else None
 
     @property
     def is_tensor(self) -> bool:
@@ -45,8 +61,12 @@ class Sample:
         return self.read(reading or Reading())[0]
 
     def read(self, reading: Reading) -> tuple[Picture, list[Remark]]:
+        """Of a video, the first frame."""
+        if is_video(self.source):
+            with closing(read_frames(str(self.source), reading.most_pixels)) as frames:
+                return read_picture(next(frames)[1], reading)
         if not isinstance(self.source, Tensor):
-            return read_picture(self.source, reading, MAX_PIXELS)
+            return read_picture(self.source, reading, reading.most_pixels)
         pixels = self.source.detach().cpu()
         pixels = pixels / 255 if pixels.dtype == torch.uint8 and not reading.value_range else pixels
         if reading.bands or reading.value_range:
@@ -91,8 +111,11 @@ def collect(images: Any) -> Collection:
     return Collection("images in memory", [_in_memory(i, each) for i, each in enumerate(images)])
 
 
-def every_image(images: Any) -> Collection:
-    """As `collect`, but a folder gives all of its images, whatever data set it may be."""
+def every_image(images: Any, frames: bool = False) -> Collection:
+    """As `collect`, but a folder gives all of its images, whatever data set it may be.
+
+    With `frames`, the images of each folder are one clip, and so are those in memory.
+    """
     given = images if isinstance(images, list | tuple) and images else [images]
     found = Collection(", ".join(str(each) for each in given if isinstance(each, str | Path)), [])
     for each in given:
@@ -110,7 +133,25 @@ def every_image(images: Any) -> Collection:
         found.skipped |= part.skipped
         found.remarks += part.remarks
         found.annotations = found.annotations or part.annotations
-    return found
+    return replace(found, samples=_as_frames(found.samples)) if frames else found
+
+
+def _as_frames(samples: list[Sample]) -> list[Sample]:
+    clips: dict[str, list[Sample]] = {}
+    for sample in samples:
+        folder = str(Path(sample.name).parent) if isinstance(sample.source, str) else "frames"
+        clips.setdefault(sample.clip or folder, []).append(sample)
+    return [
+        each if each.clip else replace(each, moment=Moment(clip, index))
+        for clip, own in clips.items()
+        for index, each in enumerate(sorted(own, key=_by_numbers))
+    ]
+
+
+def _by_numbers(sample: Sample) -> list[Any]:
+    """9.png comes before 10.png."""
+    parts = re.split(r"(\d+)", sample.name.lower())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def subset(samples: list[Sample], limit: int | None, seed: int) -> list[Sample]:
@@ -133,8 +174,9 @@ def readable(
             skipped[sample.name] = str(error)
 
 
-def in_folder(root: Path) -> list[Sample]:
-    places = {file: Path(file).relative_to(root) for file in find_images(root)}
+def in_folder(root: Path, files: Iterable[str] | None = None) -> list[Sample]:
+    files = find_images(root) if files is None else files
+    places = {file: Path(file).relative_to(root) for file in files}
     return [Sample(place.as_posix(), file, place.parts[:-1]) for file, place in places.items()]
 
 
@@ -191,9 +233,12 @@ def _from_path(path: Path) -> Collection:
 
 
 def _from_folder(path: Path) -> Collection:
-    if not (samples := in_folder(path)):
-        raise UsageError(f"{path} holds no image: no file ends in {', '.join(SUFFIXES)}.")
-    return Collection(str(path), samples, remarks=note_other_files(path))
+    """Its videos count only where it has no image: phones keep a short one beside each."""
+    if samples := in_folder(path):
+        return Collection(str(path), samples, remarks=note_other_files(path))
+    if samples := in_folder(path, filter(is_video, visible_files(path))):
+        return Collection(str(path), samples)
+    raise UsageError(f"{path} holds no image or video: no file ends in {', '.join(SUFFIXES)}.")
 
 
 def _from_coco(path: Path) -> Collection:

@@ -39,7 +39,7 @@ def decode(source: Source, max_pixels: float) -> Image.Image | Raster:
         start = file.read(32)
     if start.startswith(b"\x93NUMPY"):
         values = bands_last(np.load(source, mmap_mode="r"))
-        _check_size(values.shape[1], values.shape[0], max_pixels)
+        check_size(values.shape[1], values.shape[0], max_pixels)
         return Raster(np.array(values))
     if start.startswith(_TIFF_STARTS) and (raster := _from_tiff(source, max_pixels)):
         return raster
@@ -52,7 +52,7 @@ def decode(source: Source, max_pixels: float) -> Image.Image | Raster:
         if image.format == "PNG" and start[24] == 16 and start[25]:
             import imagecodecs
 
-            _check_size(*image.size, max_pixels)
+            check_size(*image.size, max_pixels)
             values = turned(imagecodecs.png_decode(Path(source).read_bytes()), orientation(image))
             return Raster(values, has_alpha=values.shape[2] in (2, 4))
         return _from_pillow(image, max_pixels)
@@ -73,7 +73,7 @@ def bands_last(values: np.ndarray) -> np.ndarray:
     return np.atleast_3d(values)
 
 
-def _check_size(width: int, height: int, max_pixels: float, bands: int = 1) -> None:
+def check_size(width: int, height: int, max_pixels: float, bands: int = 1) -> None:
     """From the header, before any decoding."""
     if width * height > max_pixels:
         raise ValueError(f"{width}×{height} is over {max_pixels:,} pixels")
@@ -82,7 +82,7 @@ def _check_size(width: int, height: int, max_pixels: float, bands: int = 1) -> N
 
 
 def _from_pillow(file: Image.Image, max_pixels: float) -> Image.Image | Raster:
-    _check_size(*file.size, max_pixels)
+    check_size(*file.size, max_pixels)
     file.load()  # which turns a TIFF by itself
     turn = _TO_UPRIGHT.get(orientation(file))
     image = file.copy() if turn is None else file.transpose(turn)
@@ -114,10 +114,10 @@ def _from_tiff(path: str | Path, max_pixels: float) -> Raster | None:
             return None
         if is_stack:
             bands, height, width = sorted(series.shape)
-            _check_size(width, height, max_pixels, bands)
+            check_size(width, height, max_pixels, bands)
             values = bands_last(series.asarray())
         else:
-            _check_size(page.imagewidth, page.imagelength, max_pixels, page.samplesperpixel)
+            check_size(page.imagewidth, page.imagelength, max_pixels, page.samplesperpixel)
             values = page.asarray()
             values = np.moveaxis(values, 0, 2) if page.axes[0] == "S" else np.atleast_3d(values)
         values = turned(values, page.tags.valueof("Orientation", 1))

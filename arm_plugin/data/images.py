@@ -41,10 +41,10 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 def find_images(folder: Path) -> list[str]:
     """Every image below `folder`, in an order that does not depend on the file system."""
-    return [file for file in find_files(folder) if file.lower().endswith(SUFFIXES)]
+    return [file for file in visible_files(folder) if file.lower().endswith(SUFFIXES)]
 
 
-def find_files(folder: Path) -> list[str]:
+def visible_files(folder: Path) -> list[str]:
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
@@ -58,7 +58,7 @@ def find_files(folder: Path) -> list[str]:
 
 def note_other_files(folder: Path) -> list[str]:
     """Counts the files that may be pictures in a format that is not read."""
-    suffixes = Counter(Path(file).suffix.lower() for file in find_files(folder))
+    suffixes = Counter(Path(file).suffix.lower() for file in visible_files(folder))
     others = {key: n for key, n in suffixes.items() if key not in (*SUFFIXES, *_COMPANIONS)}
     counts = some_of((f"{count:,} {suffix}" for suffix, count in others.items()), 8)
     return [f"Left out of {folder}, as no image format that is read: {counts}."] * bool(others)

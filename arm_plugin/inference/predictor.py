@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arm_plugin.data.bands import Picture
+from arm_plugin.data.bands import Picture, Reading
 from arm_plugin.data.class_names import ClassNames
 from arm_plugin.data.collection import Sample, every_image
 from arm_plugin.data.views import Framing, Scene, Shift
@@ -50,6 +50,7 @@ class Predictor(nn.Module):
     model: Any
     _place: Tensor
     precision: str | None = None  # of autocast
+    tile: int | None = None  # of a `Tiled`
 
     def __init__(
         self,
@@ -102,6 +103,10 @@ class Predictor(nn.Module):
         return self.model if is_whole else Called(self.model, self.call)
 
     @property
+    def reading(self) -> Reading:
+        return self.preprocessing.reading
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters(), self._place).device
 
@@ -129,17 +134,20 @@ class Predictor(nn.Module):
             raise UsageError(f"preprocess takes one image, and this is {1 + len(others)}.")
         if not self.is_probed:
             probing.probe(self, [sample])
-        return self.view(self.scene(sample, sample.open(self.preprocessing.reading)))
+        return self.view(self.scene(sample, sample.open(self.reading)))
 
-    def predict(self, images: Any, confident: float = 0.5, workers: int = 2) -> list[Result]:
-        """One result for each image, in order. An image that cannot be read is an error.
+    def predict(
+        self, images: Any, confident: float = 0.5, workers: int = 2, frames: bool = False
+    ) -> list[Result]:
+        """One result for each image or frame, in order. A file that cannot be read is an error.
 
         Args:
-            images: A file, a folder, a PIL image, an array, a tensor, or a list of those.
+            images: A file, a video, a folder, a PIL image, an array, a tensor, or a list of those.
             confident: The least score of a box that is returned.
             workers: The threads that read and resize.
+            frames: Whether the images are the frames of a clip.
         """
-        samples = every_image(images).samples
+        samples = every_image(images, frames).samples
         return [each.result for each in streaming.stream(self, samples, confident, workers)]
 
     def locked(self, stride: int | None = None, grow: bool | None = None) -> "Predictor":
@@ -225,12 +233,11 @@ class Predictor(nn.Module):
         widths = [len(self.given_classes)] if self.given_classes else [1000, 1001]
         return outputs.read_output(output, inputs, self.output, widths)
 
-    def usual_batch(self, view: Tensor | None = None) -> int:
+    def usual_batch(self, view: Tensor) -> int:
         """Of views like this one. Larger ones than is usual for the task go in fewer at a time."""
         on_cpu, on_gpu, pixels = _LABELS_BATCH if self.task == "classification" else _DENSE_BATCH
         usual = on_cpu if self.device.type == "cpu" else on_gpu
-        if view is not None:
-            usual = min(usual, usual * pixels // (view.shape[1] * view.shape[2]))
+        usual = min(usual, usual * pixels // (view.shape[1] * view.shape[2]))
         return self.batch_size or max(usual, self.fixed_batch or 1)
 
     def answer(self, views: Iterable[Tensor]) -> list[Any]:

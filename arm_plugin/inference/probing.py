@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from arm_plugin.data.collection import MAX_PIXELS, Sample, readable
+from arm_plugin.data.bands import MAX_PIXELS
+from arm_plugin.data.collection import Sample, readable
 from arm_plugin.data.decoding import Raster, decode
 from arm_plugin.data.views import Scene, Shift
 from arm_plugin.errors import UsageError
@@ -27,6 +28,8 @@ _MOST_TRIED = 20  # images that do not have the bands that are asked for
 
 def probe(predictor: "Predictor", samples: Sequence[Sample] = ()) -> None:
     """Learn the channels, the task and the classes, on the first of `samples` that can be read."""
+    if predictor.tile and predictor.is_probed:  # on one tile, which is all that it ever sees
+        return
     samples = samples or [Sample("a grey picture", Image.new("L", (USUAL_SIDE,) * 2, 128))]
     given, errors = predictor.preprocessing, []
     with predictor.running():

@@ -1,7 +1,7 @@
 """What a model says of one image, in that image's own pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,8 +23,14 @@ def top_class(probabilities: Tensor) -> Tensor:
     return probabilities.argmax(-1).masked_fill(probabilities.isnan().any(-1), -1)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Timed:
+    frame: int | None = field(default=None, repr=False)  # of a clip, from 0
+    time: float | None = field(default=None, repr=False)  # in seconds
+
+
 @dataclass(frozen=True, eq=False)
-class Label:
+class Label(_Timed):
     """A classifier's answer: the most probable class."""
 
     file: str
@@ -41,7 +47,7 @@ class Label:
 
 
 @dataclass(frozen=True, eq=False)
-class Boxes:
+class Boxes(_Timed):
     """A detector's answer, by falling score."""
 
     file: str
@@ -50,13 +56,19 @@ class Boxes:
     labels: Tensor  # class indices
     names: list[str]
     masks: Tensor | None = field(repr=False)  # (n, H, W) of bool
+    tracks: list[int] | None = None  # from a `Smoother`: a number that stays with each object
 
     def __len__(self) -> int:
         return len(self.boxes)
 
+    def first(self, count: int) -> "Boxes":
+        parts = ("boxes", "scores", "labels", "names", "masks", "tracks")
+        own = {name: getattr(self, name) for name in parts}
+        return replace(self, **{k: v[:count] for k, v in own.items() if v is not None})
+
 
 @dataclass(frozen=True, eq=False)
-class LabelMap:
+class LabelMap(_Timed):
     """A segmenter's answer."""
 
     file: str

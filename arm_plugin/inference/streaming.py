@@ -4,12 +4,14 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from arm_plugin.data.bands import Picture, Reading, Remark, Remarks
-from arm_plugin.data.collection import Sample, readable
+from arm_plugin.data.bands import MAX_PIXELS, Picture, Reading, Remark, Remarks
+from arm_plugin.data.clips import frame_by_frame
+from arm_plugin.data.collection import Moment, Sample, readable
 from arm_plugin.data.images import UnreadableImage
 from arm_plugin.data.views import Scene
 from arm_plugin.errors import UsageError, check_integer, check_score
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 class Answered(NamedTuple):
     result: Result
     picture: Picture
+    moment: Moment | None = None
 
 
 class _Prepared(NamedTuple):
@@ -33,9 +36,11 @@ class _Prepared(NamedTuple):
     view: Tensor
 
 
-def from_first_readable(samples: Sequence[Sample], skipped: dict[str, str]) -> Sequence[Sample]:
+def from_first_readable(
+    samples: Sequence[Sample], skipped: dict[str, str], most_pixels: int = MAX_PIXELS
+) -> Sequence[Sample]:
     """Any image has one band, so this holds for every model."""
-    for sample, _ in readable(samples, skipped, Reading(channels=1)):
+    for sample, _ in readable(samples, skipped, Reading(channels=1, most_pixels=most_pixels)):
         return samples[next(i for i, each in enumerate(samples) if each is sample) :]
     raise UsageError(f"No image can be used, of {len(samples)}. {next(iter(skipped.values()))}")
 
@@ -46,13 +51,17 @@ def stream(
     confident: float = 0.5,
     workers: int = 2,
     skipped: dict[str, str] | None = None,
+    limit: int | None = None,
 ) -> Iterator[Answered]:
-    """In order. An unreadable image goes into `skipped`, and without that is an error."""
+    """In order, with at most `limit` frames of each clip.
+
+    An unreadable image goes into `skipped`, and without that is an error.
+    """
     check_score("confident", confident)
     check_integer("workers", workers, 0, 64)
     if not predictor.is_probed:
         probing.probe(predictor, from_first_readable(samples, {}))
-    reading, classes, remarks = predictor.preprocessing.reading, predictor.classes, Remarks()
+    reading, classes, remarks = predictor.reading, predictor.classes, Remarks()
 
     def prepare(sample: Sample) -> _Prepared | None:
         try:
@@ -65,7 +74,8 @@ def stream(
         scene = predictor.scene(sample, picture)
         return _Prepared(sample, picture, remarked, scene, predictor.view(scene))
 
-    prepared = filter(None, ahead(prepare, samples, workers))
+    workers = 0 if predictor.tile else workers  # one large picture at a time
+    prepared = filter(None, ahead(prepare, frame_by_frame(samples, skipped, limit), workers))
     with predictor.running():
         for first in prepared:
             batch = [first, *itertools.islice(prepared, predictor.usual_batch(first.view) - 1)]
@@ -73,9 +83,23 @@ def stream(
             for each, answer in zip(batch, answers, strict=True):
                 remarks.add(each.sample.name, each.remarks)
                 result = result_of(each.sample.name, answer, each.scene, classes, confident)
-                yield Answered(result, each.picture)
+                if moment := each.sample.moment:
+                    result = replace(result, frame=moment.frame, time=moment.time)
+                yield Answered(result, each.picture, moment)
     for note in remarks.notes():
         predictor.note(note)
+
+
+def clips(answers: Iterable[Answered]) -> Iterator[Iterator[Answered]]:
+    """One after another. The same file twice makes two."""
+    count = 0
+
+    def key(each: Answered) -> tuple[int, str] | None:
+        nonlocal count
+        count += each.moment is not None and each.moment.frame == 0
+        return (count, each.moment.clip) if each.moment else None
+
+    return (clip for _, clip in itertools.groupby(answers, key))
 
 
 def ahead(

@@ -1,1 +1,1 @@
-"""`arm-plugin predict`: answers for many images, as text, tables and drawings."""
+"""`arm-plugin predict`: answers for images and videos, as text, tables and drawings."""

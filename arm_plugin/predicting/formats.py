@@ -12,9 +12,14 @@ FORMAT = 1
 _IN_A_LINE = 5
 
 
-def heading(task: str) -> list[str]:
-    box = ["left", "top", "right", "bottom"] if task == "detection" else []
-    return ["file", "index", "label", "score", *box]
+def heading(task: str, is_timed: bool = False, is_tracked: bool = False) -> list[str]:
+    box = ["left", "top", "right", "bottom", *["track"] * is_tracked] if task == "detection" else []
+    return ["file", *["frame", "time"] * is_timed, "index", "label", "score", *box]
+
+
+def _place(result: Result) -> dict[str, Any]:
+    moment = {} if result.frame is None else dict(frame=result.frame, time=result.time)
+    return dict(file=result.file, **moment)
 
 
 def _entries(result: Result) -> list[tuple[int, str, float]]:
@@ -30,19 +35,20 @@ def line(result: Result) -> str:
     entries = _entries(result)
     shown = [f"{label} {score:.1%}" for _, label, score in entries[:_IN_A_LINE]]
     shown += [f"and {len(entries) - _IN_A_LINE} more"] * (len(entries) > _IN_A_LINE)
-    return f"{result.file}: {', '.join(shown) or 'nothing found'}"
+    frame = "" if result.frame is None else f", frame {result.frame}"
+    time = "" if result.time is None else f" at {result.time:.2f} s"
+    return f"{result.file}{frame}{time}: {', '.join(shown) or 'nothing found'}"
 
 
-def rows(result: Result) -> list[list[object]]:
+def rows(result: Result, is_timed: bool = False) -> list[list[object]]:
     """One for each box, and else one for the image."""
-    table: list[list[object]] = [
-        [result.file, i, name, _number(s)] for i, name, s in _entries(result)
-    ]
+    place = [result.file, *[result.frame, result.time] * is_timed]
+    table: list[list[object]] = [[*place, i, name, _number(s)] for i, name, s in _entries(result)]
     if not isinstance(result, Boxes):
         return table[:1]
-    return [
-        [*row, *map(_number, box)] for row, box in zip(table, result.boxes.tolist(), strict=True)
-    ]
+    for index, row in enumerate(table):
+        row += [*map(_number, result.boxes[index].tolist()), *(result.tracks or [])[index:][:1]]
+    return table
 
 
 def as_json(result: Result) -> dict[str, Any]:
@@ -50,17 +56,19 @@ def as_json(result: Result) -> dict[str, Any]:
         probabilities = list(map(_number, result.probabilities.tolist()))
         top = [_named(*each) for each in result.top()]
         return dict(
-            file=result.file, **_named(*_entries(result)[0]), top=top, probabilities=probabilities
+            **_place(result), **_named(*_entries(result)[0]), top=top, probabilities=probabilities
         )
     entries = [_named(*each) for each in _entries(result)]
     if not isinstance(result, Boxes):
-        return dict(file=result.file, classes=entries, labels=_runs(result.labels))
+        return dict(**_place(result), classes=entries, labels=_runs(result.labels))
     for index, entry in enumerate(entries):
         entry["box"] = list(map(_number, result.boxes[index].tolist()))
+        if result.tracks is not None:
+            entry["track"] = result.tracks[index]
         if result.masks is not None:
             runs = _runs(result.masks[index])
             entry["mask"] = dict(size=runs["size"], counts=[0] * runs["values"][0] + runs["counts"])
-    return dict(file=result.file, boxes=entries)
+    return dict(**_place(result), boxes=entries)
 
 
 def _named(index: int, label: str, score: float) -> dict[str, Any]:

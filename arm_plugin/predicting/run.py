@@ -1,47 +1,24 @@
 """Streams a model's answers to the terminal and into files."""
 
-import io
 import json
-import os
 import sys
-from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from arm_plugin.data.collection import Collection, Sample
-from arm_plugin.errors import UsageError
-from arm_plugin.files import check_outputs, csv_line, is_same_file, printable, write_whole, writing
-from arm_plugin.inference import Predictor
-from arm_plugin.inference.drawing import draw
+from arm_plugin.data.collection import Collection
+from arm_plugin.data.video import is_video
+from arm_plugin.files import csv_line, printable, writing
+from arm_plugin.inference import Predictor, Smoother
 from arm_plugin.inference.probing import probe
-from arm_plugin.inference.streaming import from_first_readable, stream
+from arm_plugin.inference.streaming import Answered, clips, from_first_readable, stream
 from arm_plugin.predicting import formats
+from arm_plugin.predicting.drawings import drawing
 from arm_plugin.version import __version__
-
-
-def drawing_files(samples: list[Sample], folder: str | Path, others: Any = ()) -> dict[str, Path]:
-    """A PNG for each image, in the same subfolders. None may replace an image or `others`."""
-    paths = {sample.name: Path(sample.name).absolute() for sample in samples}
-    paths = {name: Path(os.path.normpath(path)) for name, path in paths.items()}
-    root, folder = Path(os.path.commonpath([p.parent for p in paths.values()])), Path(folder)
-    if any(is_same_file(folder, parent) for parent in {root, *(p.parent for p in paths.values())}):
-        raise UsageError(f"--show-dir {folder} holds the images. Name another folder.")
-    stems = Counter(str(path.with_suffix("")).lower() for path in paths.values())
-    files = {}
-    for name, path in paths.items():
-        is_alone = stems[str(path.with_suffix("")).lower()] == 1
-        files[name] = folder / path.relative_to(root).with_suffix(
-            path.suffix * (not is_alone) + ".png"
-        )
-    kept = {os.path.realpath(each) for each in (*paths.values(), *filter(None, others))}
-    for file in files.values():
-        if os.path.realpath(file) in kept:
-            raise UsageError(f"--show-dir would overwrite {file}. Name another folder.")
-    check_outputs({"--show-dir": next(iter(files.values()))}, ())
-    return files
 
 
 def predict(
@@ -50,38 +27,53 @@ def predict(
     csv: str | None = None,
     json_file: str | None = None,
     drawings: dict[str, Path] | None = None,
-    **options: Any,
+    confident: float = 0.5,
+    workers: int = 2,
+    smooth: bool = False,
 ) -> list[str]:
-    """Print each answer, and return what else the user should know. `options` are `stream`'s."""
+    """Print each answer, and return what else the user should know."""
     skipped = collection.skipped
-    samples = from_first_readable(collection.samples, skipped)
+    samples = from_first_readable(collection.samples, skipped, predictor.reading.most_pixels)
     probe(predictor, samples)
-    answers = stream(predictor, samples, skipped=skipped, **options)
+    if smooth:
+        smoother = Smoother(predictor, confident)
+        answers = smoother.smoothed(
+            stream(predictor, samples, smoother.least_score, workers, skipped)
+        )
+    else:
+        answers = stream(predictor, samples, confident, workers, skipped)
+    is_timed = any(sample.clip for sample in collection.samples)
     with ExitStack() as stack:
         table, document = (path and stack.enter_context(writing(path)) for path in (csv, json_file))
         if table:
-            table.write(csv_line(formats.heading(predictor.task)))
+            table.write(csv_line(formats.heading(predictor.task, is_timed, smooth)))
         if document:
             document.write(b'{"results": [')
+        total = None if any(is_video(sample.source) for sample in samples) else len(samples)
+        answers = _drawn(answers, drawings) if drawings else answers
         bar = stack.enter_context(
-            tqdm(answers, total=len(samples), unit="image", leave=False, disable=None)
+            tqdm(answers, total=total, unit="image", leave=False, disable=None)
         )
-        for count, (result, picture) in enumerate(bar):
+        for count, (result, *_) in enumerate(bar):
             bar.write(printable(formats.line(result)), sys.stdout)
             if table:
-                table.writelines(map(csv_line, formats.rows(result)))
+                table.writelines(map(csv_line, formats.rows(result, is_timed)))
             if document:
                 document.write(b",\n"[count == 0 :] + json.dumps(formats.as_json(result)).encode())
-            if drawings:
-                content = io.BytesIO()
-                draw(result, picture).save(content, "PNG", compress_level=1)
-                write_whole(drawings[result.file], content.getvalue())
         notes = ["It has no trained weights."] * (predictor.weights == "untrained")
         notes += [*predictor.notes, *collection.remarks]
         if document:
             rest = json.dumps(_about(predictor, skipped, notes), indent=1)
             document.write(b"\n]," + rest.removeprefix("{").encode() + b"\n")
     return [*notes, *(f"Skipped: {reason}" for reason in skipped.values())]
+
+
+def _drawn(answers: Iterator[Answered], files: dict[str, Path]) -> Iterator[Answered]:
+    for clip in clips(answers):
+        with drawing(first := next(clip), files) as add:
+            for each in chain([first], clip):
+                add(each)
+                yield each
 
 
 def _about(predictor: Predictor, skipped: dict[str, str], notes: list[str]) -> dict[str, Any]:

@@ -47,8 +47,9 @@ def add_anti_aliasing(
     return f"a blur at {', '.join(layers)}"
 
 
-def add_one_choice(copy: Predictor) -> None:
+def add_one_choice(copy: Predictor) -> str:
     add_aps(copy.model.get_submodule(backbone_of(copy)), aps_select="image")
+    return "APS"
 
 
 @torch.no_grad()

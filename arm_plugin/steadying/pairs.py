@@ -27,7 +27,9 @@ def set_aside(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Samp
     if len(samples) < 2:
         raise UsageError("steady needs two images at the very least, and some hundreds to do well.")
     count = max(len(samples) // 10, min(len(samples) // 4, _ENOUGH_ASIDE), 1)
-    aside = subset(samples, min(count, _MOST_ASIDE), seed)
+    count = min(count, _MOST_ASIDE)
+    # Neighbouring frames are alike, so of clips the end is set aside in one piece.
+    aside = samples[-count:] if all(s.clip for s in samples) else subset(samples, count, seed)
     known = set(map(id, aside))
     return [sample for sample in samples if id(sample) not in known], aside
 

@@ -14,6 +14,7 @@ from torch import nn
 from arm_plugin.adapters.tracing import convolved
 from arm_plugin.auditing import Report, audit
 from arm_plugin.auditing.layers import has_layers
+from arm_plugin.data.clips import stills
 from arm_plugin.data.collection import Collection, Sample, every_image, readable
 from arm_plugin.errors import UsageError
 from arm_plugin.inference import Predictor, load
@@ -26,6 +27,7 @@ from arm_plugin.steadying.pairs import SMALL_VIEW, Pairs, doubts, set_aside
 from arm_plugin.steadying.settings import Settings
 from arm_plugin.steadying.tuning import Tuner
 
+_MOST_FRAMES = 1000
 _AUDIT: dict[str, Any] = dict(shifts=3, ood=False, delta_images=0, pan_images=0)
 
 
@@ -44,7 +46,7 @@ def steady(model: Any, images: Any, **options: Any) -> Any:
     Args:
         model: Whatever `load` opens as a torch module. A module comes back as a module, and
             anything else as a `Predictor`.
-        images: A folder, or a list of images. They need no labels.
+        images: A folder, a video, or a list of images. They need no labels.
         options: The fields of `Settings`.
     """
     settings = Settings(**options)
@@ -63,8 +65,11 @@ def run(source: Predictor, images: Any, settings: Settings, warn: Callable[[str]
             f"steady tunes an eager torch module, and {source.name} is a function, an exported "
             "program or a locked model. Name the model that it was made from."
         )
-    collection = every_image(images)
-    tuning, aside = set_aside(list(from_first_readable(collection.samples, {})), settings.seed)
+    damaged: dict[str, str] = {}
+    given = from_first_readable(every_image(images, settings.frames).samples, damaged)
+    tuning, aside = set_aside(stills(given, _MOST_FRAMES, damaged), settings.seed)
+    for reason in damaged.values():
+        warn(f"Skipped: {reason}")
     with joined(settings.distributed) as ranks:
         # Even the original is a copy, so that a user's model is not so much as moved.
         original = deepcopy(source).float().eval().requires_grad_(False)
@@ -82,7 +87,10 @@ def run(source: Predictor, images: Any, settings: Settings, warn: Callable[[str]
         f"Added {added}. Tuned for {steps:,} steps on {len(tuning):,} images. On the "
         f"{len(aside):,} that were set aside, it gives {agreeing:.1%} of the original's answers."
     )
-    return Outcome(copy.to(source.device), report, summary, verdict.failures(report, agreeing))
+    failures = verdict.failures(report, agreeing, "circular" if settings.aps else "subpixel")
+    if settings.aps and not verdict.is_steadier(report, "subpixel"):
+        warn("As is usual with APS, the result is no steadier under sub-pixel shifts.")
+    return Outcome(copy.to(source.device), report, summary, failures)
 
 
 def _tuned(
@@ -95,11 +103,10 @@ def _tuned(
     """The copy, what was added to it, and the number of steps."""
     size, ends = _view_and_stages(original, samples)
     copy, added = deepcopy(original), "nothing"
-    if not settings.keep_architecture:
-        added = changes.add_anti_aliasing(copy, ends, samples, size)
     if settings.aps:
-        changes.add_one_choice(copy)
-        added += ", and APS"
+        added = changes.add_one_choice(copy)
+    elif not settings.keep_architecture:
+        added = changes.add_anti_aliasing(copy, ends, samples, size)
     pairs = Pairs(original, samples, size)
     tuner = Tuner(original, copy.requires_grad_(True), ends, pairs, settings)
     # bfloat16, which needs no scaling of the loss.

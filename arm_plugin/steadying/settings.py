@@ -26,6 +26,7 @@ class Settings:
     state: str | Path | None = None
     progress: bool = True
     distributed: bool = False
+    frames: bool = False
 
     def __post_init__(self) -> None:
         if self.steps is not None:

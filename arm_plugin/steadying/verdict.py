@@ -17,6 +17,7 @@ _MEASURES = dict(
     detection=("box_jitter", -1),
     segmentation=("consistency", 1),
 )
+_SHIFTS = dict(crop="crops", subpixel="sub-pixel shifts", circular="circular shifts")
 _LEAST_AGREEMENT = 0.75
 
 
@@ -38,13 +39,19 @@ def _same(task: str, first: Any, second: Any, size: list[int]) -> torch.Tensor:
     return compare_boxes(first, second, (0, 0), size, 0.5).jitter.isfinite()
 
 
-def failures(report: Report, agreeing: float) -> list[str]:
-    data, found = report.to_dict(), []
+def is_steadier(report: Report, kind: str) -> bool:
+    data = report.to_dict()
     measure, sign = _MEASURES[data["task"]]
-    for kind, words in dict(crop="crops", subpixel="sub-pixel shifts").items():
-        change = look_up(data["differences"][0], f"{measure}/{kind}/value")
-        if change is None or sign * change <= 0:
-            found.append(f"The result is no steadier than the original under {words}.")
+    change = look_up(data["differences"][0], f"{measure}/{kind}/value")
+    return change is not None and sign * change > 0
+
+
+def failures(report: Report, agreeing: float, besides_crops: str = "subpixel") -> list[str]:
+    found = [
+        f"The result is no steadier than the original under {_SHIFTS[kind]}."
+        for kind in ("crop", besides_crops)
+        if not is_steadier(report, kind)
+    ]
     if agreeing < _LEAST_AGREEMENT:
         found.append(
             f"The result has drifted: it gives only {agreeing:.0%} of the original's answers. "

@@ -5,15 +5,17 @@ import io
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from arm_plugin.auditing.report import text
-from arm_plugin.data.bands import as_image
+from arm_plugin.auditing.report.sections import moment_in_words, sections
+from arm_plugin.data.bands import Picture, as_image
+from arm_plugin.data.collection import Moment
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
-_SHOWN_SIDE = 480
+_SHOWN_SIDE, _MOST_BARS = 480, 900
 
 
 class Frame(NamedTuple):
@@ -40,7 +42,15 @@ class Example(NamedTuple):
     sweeps: list[Sweep]
 
 
-def render_page(data: dict[str, Any], examples: list[Example]) -> str:
+class Strip(NamedTuple):
+    """One of the worst moments of a video."""
+
+    moment: Moment
+    place: int  # among all frames
+    frames: dict[str, list[tuple[str, str, bool]]]  # by model: a picture, a caption, and a change
+
+
+def render_page(data: dict[str, Any], examples: list[Example], strips: list[Strip]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("arm_plugin.auditing.report", "."),
         autoescape=True,
@@ -54,13 +64,25 @@ def render_page(data: dict[str, Any], examples: list[Example]) -> str:
         columns=text.columns(data),
         rows=text.rows(data),
         examples=examples,
+        sections=sections(data),
+        strips=strips,
+        timelines=_timelines(data["video"]["models"]) if "video" in data else [],
+        moment_in_words=moment_in_words,
         confidence=text.CONFIDENCE[data["task"]],
         colours=[_COLOURS[index % len(_COLOURS)] for index in range(len(data["models"]))],
     )
 
 
-def data_url(pixels: Tensor, kind: str) -> str:
-    image, content = as_image(pixels), io.BytesIO()
+def _timelines(models: list[dict[str, Any]]) -> list[tuple[str, list[float]]]:
+    """Bars from 0 to 1, on one scale. In a long video each stands for several frames."""
+    changes = np.array([model["timeline"] for model in models])
+    parts = np.array_split(np.arange(changes.shape[1]), min(changes.shape[1], _MOST_BARS))
+    bars = np.stack([changes[:, part].mean(1) for part in parts], 1)
+    return list(zip([m["name"] for m in models], (bars / (bars.max() or 1)).tolist(), strict=True))
+
+
+def data_url(pixels: Picture, kind: str) -> str:
+    image, content = as_image(pixels).copy(), io.BytesIO()
     image.thumbnail((_SHOWN_SIDE,) * 2, Image.Resampling["NEAREST" if kind == "PNG" else "LANCZOS"])
     image.save(content, kind, quality=88)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from arm_plugin.auditing.report import text
-from arm_plugin.auditing.report.page import Example, render_page
+from arm_plugin.auditing.report.page import Example, Strip, render_page
+from arm_plugin.auditing.report.sections import sections
 from arm_plugin.data.views import KINDS
 from arm_plugin.errors import UsageError
 from arm_plugin.files import check_outputs, csv_line, printable, write_whole
@@ -26,7 +27,9 @@ class Report:
         examples: Callable[[], list[Example]] | None = None,
         rows: Callable[[], Iterable[Sequence[object]]] | None = None,
         inputs: Sequence[str | Path] = (),
+        strips: Callable[[], list[Strip]] = list,
     ) -> None:
+        self._strips = strips
         self._data, self._examples, self._rows, self._inputs = data, examples, rows, inputs
 
     @classmethod
@@ -58,10 +61,11 @@ class Report:
         if self._examples is None:
             raise UsageError(_ONLY_FIGURES)
         check_outputs({"The report": path}, self._inputs)
-        write_whole(path, render_page(self._data, self._examples()).encode(errors="replace"))
+        page = render_page(self._data, self._examples(), self._strips())
+        write_whole(path, page.encode(errors="replace"))
 
     def save_csv(self, path: str | Path) -> None:
-        """A row for each image and model, with its flips."""
+        """A row for each image or frame, and each model, with its flips."""
         if self._rows is None:
             raise UsageError(_ONLY_FIGURES)
         check_outputs({"The report": path}, self._inputs)
@@ -81,17 +85,14 @@ class Report:
 
     def __str__(self) -> str:
         data, images = self._data, self._data["images"]
-        table = [["", *text.columns(data)]]
-        for title, cells in text.rows(data):
-            table.append(
-                [title, *(f"{value:>8}" + f" ({ends})" * bool(ends) for value, ends in cells)]
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
+        lines = []
+        for each in sections(data):
+            lines += [each.title, "", *_table(each.columns, each.rows), "", *each.sentences, ""]
+        lines += [
             f"{images['count']:,} images from {images['source']}. 95% intervals in brackets.",
             "",
+            *_table(text.columns(data), text.rows(data)),
         ]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         for name, sentences in text.findings(data):
             lines += ["", name, *(f"  {sentence}" for sentence in sentences)]
         if skipped := images["skipped"]:
@@ -102,3 +103,11 @@ class Report:
         return "\n".join(map(printable, lines)).rstrip()
 
     __repr__ = __str__
+
+
+def _table(columns: list[str], rows: list[text.Row]) -> list[str]:
+    table = [["", *columns]]
+    for title, cells in rows:
+        table.append([title, *(f"{value:>8}" + f" ({ends})" * bool(ends) for value, ends in cells)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

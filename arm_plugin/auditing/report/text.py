@@ -12,7 +12,7 @@ CONFIDENCE = {
     "detection": "Share of confident boxes that stay",
     "segmentation": "Share of pixels that keep their label",
 }
-_UNITS = {
+UNITS = {
     "classification": "labels",
     "detection": "confident boxes",
     "segmentation": "pixel labels",
@@ -51,7 +51,7 @@ def look_up(entry: Any, path: str) -> Any:
     return entry
 
 
-def _cell(figure: dict[str, Any] | None, unit: str, sign: str = "") -> tuple[str, str]:
+def cell(figure: dict[str, Any] | None, unit: str, sign: str = "") -> tuple[str, str]:
     if figure is None:
         return "–", ""
     scale, digits = {"%": (100, 1), " px": (1, 2), "": (1, 3)}[unit]
@@ -81,8 +81,8 @@ def rows(data: dict[str, Any]) -> list[Row]:
             figures = [None if value is None else {"value": value} for value in figures]
         if any(figures) or path.startswith("consistency"):
             changes = [look_up(difference, path) for difference in differences]
-            cells = [_cell(figure, unit) for figure in figures]
-            table.append(Row(title, cells + [_cell(change, unit, "+") for change in changes]))
+            cells = [cell(figure, unit) for figure in figures]
+            table.append(Row(title, cells + [cell(change, unit, "+") for change in changes]))
 
     for path, title, unit in _measures():
         add(title, path, unit)
@@ -107,7 +107,7 @@ def verdict(model: dict[str, Any], data: dict[str, Any]) -> str:
     )
     return (
         f"A crop up to {data['settings']['crop_shift']} px away changes {crop} of its "
-        f"{_UNITS[data['task']]}, a sub-pixel shift {subpixel}, and a circular shift {circular}."
+        f"{UNITS[data['task']]}, a sub-pixel shift {subpixel}, and a circular shift {circular}."
     )
 
 

@@ -1,0 +1,78 @@
+"""What the pictures of a stream say by themselves: cuts, and optical flow."""
+
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from arm_plugin.data.bands import Picture, as_image
+
+SMALL_SIDE = 480
+_THUMBNAIL = (16, 16)
+_CUT = 0.5  # times the pictures' contrast, beyond the usual change
+_LEAST_CONTRAST = 4  # of 255
+_LEAST_FLOW_SIDE = 64  # OpenCV's pyramid needs some room
+_MOST_MISMATCH = 20  # of 255, between a patch and what the flow says that it was
+
+
+def small(picture: Picture) -> Image.Image:
+    image = as_image(picture)
+    scale = min(SMALL_SIDE / max(image.size), 1)
+    width, height = (max(round(side * scale), 1) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+class Cuts:
+    """A cut changes the picture thoroughly, and far more than the frames before it did."""
+
+    def __init__(self) -> None:
+        self._size: tuple[int, int] | None = None
+        self._last, self._usual = np.zeros(0), 0.0
+
+    def starts_shot(self, picture: Picture) -> bool:
+        """The first frame does, and so does one of another size."""
+        image, last, size = as_image(picture), self._last, self._size
+        now = np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX), np.float32)
+        self._last, self._size = now, image.size
+        if size != image.size:
+            return True
+        contrast = np.mean([np.abs(each - each.mean((0, 1))).mean() for each in (last, now)])
+        change = float(np.abs(now - last).mean() / (contrast + _LEAST_CONTRAST))
+        is_cut = change > self._usual + _CUT
+        self._usual += (min(change, self._usual + _CUT / 2) - self._usual) / 2
+        return is_cut
+
+
+class Flow(NamedTuple):
+    origins: np.ndarray  # (H, W, 2): the column and row that each pixel had in the frame before
+    is_sure: np.ndarray  # (H, W): it was in view, and looked the same
+
+    def carry(self, values: np.ndarray) -> np.ndarray:
+        """(H, W) values of the frame before, at their places in this one."""
+        return at(values, self.origins)
+
+
+def at(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    height, width = values.shape
+    columns, rows = np.moveaxis(np.rint(places).astype(np.int32), 2, 0)
+    return values[rows.clip(0, height - 1), columns.clip(0, width - 1)]
+
+
+def pixel_grid(height: int, width: int) -> np.ndarray:
+    return np.dstack(np.meshgrid(np.arange(width), np.arange(height))).astype(np.float32)
+
+
+def flow_between(before: Image.Image, now: Image.Image, size: tuple[int, ...]) -> Flow:
+    """From two `small` pictures, for maps of `size`, by OpenCV's dense inverse search."""
+    import cv2
+
+    inner, outer = [max(side, _LEAST_FLOW_SIDE) for side in now.size], size[::-1]
+    old, new = (cv2.resize(np.asarray(each.convert("L")), inner) for each in (before, now))
+    search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    moves = search.calc(new, old, None)  # type: ignore[call-overload]
+    carried = cv2.remap(old, pixel_grid(*new.shape) + moves, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+    mismatch = cv2.resize(cv2.blur(cv2.absdiff(carried, new), (5, 5)), outer)
+    scale = np.divide(outer, inner, dtype=np.float32)
+    origins = pixel_grid(*size) + cv2.resize(moves, outer) * scale
+    is_inside = ((origins > -0.5) & (origins < np.subtract(outer, 0.5))).all(2)
+    return Flow(origins, is_inside & (mismatch < _MOST_MISMATCH))

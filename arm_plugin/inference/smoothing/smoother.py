@@ -1,0 +1,84 @@
+"""A `Predictor` with a memory for each stream."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from arm_plugin.data.bands import Picture, as_image
+from arm_plugin.data.collection import every_image
+from arm_plugin.errors import UsageError, check_score
+from arm_plugin.inference import streaming
+from arm_plugin.inference.factory import load
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.inference.results import Boxes, Label, Result
+from arm_plugin.inference.smoothing.boxes import FAINT, BoxFilter
+from arm_plugin.inference.smoothing.labels import LabelFilter
+from arm_plugin.inference.smoothing.maps import MapFilter
+from arm_plugin.inference.smoothing.motion import Cuts
+from arm_plugin.inference.streaming import Answered
+
+
+class Memory:
+    """Of one stream. A cut clears it."""
+
+    def __init__(self, confident: float) -> None:
+        self._confident, self._cuts, self._numbers = confident, Cuts(), itertools.count()
+        self._filter: Any = None
+
+    def update(self, found: Result, picture: Picture) -> Result:
+        if self._cuts.starts_shot(picture):
+            self._filter = None
+        if isinstance(found, Label):
+            self._filter = self._filter or LabelFilter()
+            return self._filter.update(found)
+        if isinstance(found, Boxes):
+            self._filter = self._filter or BoxFilter(self._confident, self._numbers)
+            return self._filter.update(found, as_image(picture).size)
+        self._filter = self._filter or MapFilter()
+        return self._filter.update(found, picture)
+
+
+class Smoother:
+    """Steadies a model's answers along a stream, from past frames and one forward pass for each.
+
+    Args:
+        predictor: A `Predictor`, or whatever `load` opens.
+        confident: The score from which a box appears. It stays down to 0.6 of that.
+    """
+
+    def __init__(self, predictor: Any, confident: float = 0.5) -> None:
+        check_score("confident", confident)
+        self.predictor = predictor if isinstance(predictor, Predictor) else load(predictor)
+        self.confident = confident
+        self._memories: dict[Hashable, Memory] = {}
+
+    def __call__(self, frame: Any, stream: Hashable = None) -> Result:
+        """The answer for the next frame of `stream`, which is any key, such as a camera's name."""
+        samples = every_image(frame).samples
+        if len(samples) > 1 or samples[0].clip:
+            raise UsageError("A Smoother is called with one frame. Its predict takes several.")
+        return self.predict(frame, stream, workers=0)[0]
+
+    def predict(self, images: Any, stream: Hashable = None, workers: int = 2) -> list[Result]:
+        """For the next frames of `stream`. A video or a folder is a stream of its own."""
+        is_folder = isinstance(images, str | Path) and Path(images).expanduser().is_dir()
+        samples = every_image(images, frames=is_folder).samples
+        answers = streaming.stream(self.predictor, samples, self.least_score, workers)
+        return [each.result for each in self.smoothed(answers, stream)]
+
+    def reset(self, stream: Hashable = None) -> None:
+        """Forget `stream`, as when its camera is gone."""
+        self._memories.pop(stream, None)
+
+    @property
+    def least_score(self) -> float:
+        """Of the boxes that `smoothed` wants."""
+        return FAINT * self.confident
+
+    def smoothed(self, answers: Iterable[Answered], stream: Hashable = None) -> Iterator[Answered]:
+        for clip in streaming.clips(answers):
+            own = Memory(self.confident)
+            for each in clip:
+                memory = own if each.moment else self._memories.setdefault(stream, own)
+                yield each._replace(result=memory.update(each.result, each.picture))

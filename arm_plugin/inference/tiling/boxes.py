@@ -1,0 +1,75 @@
+"""Joins the boxes of all tiles, so that each object comes out once."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from arm_plugin.inference.tiling.layout import Span
+from arm_plugin.metrics.dense import Detections
+
+_TOUCHING = 0.02  # of a tile's side: a box that ends this near a border is taken to be cut by it
+_SAME = 0.5  # the IoU of two tiles' views of one object, within the part that both see
+Tile = tuple[Span, Span]
+
+
+def joined(found: dict[Tile, Detections], size: tuple[int, ...]) -> Detections:
+    """From each tile's boxes, in its own pixels."""
+    counts = torch.tensor([len(each.boxes) for each in found.values()])
+    frames = torch.tensor([[c.start, r.start, c.end, r.end] for r, c in found]).float()
+    kept = torch.tensor([[c.first, r.first, c.last, r.last] for r, c in found]).float()
+    frame, core = (each.repeat_interleave(counts, 0) for each in (frames, kept))
+    boxes, scores, labels = (
+        torch.cat([each[i].cpu() for each in found.values()]) for i in range(3)
+    )
+    boxes = boxes + frame[:, :2].repeat(1, 2)
+
+    is_seam = frame != torch.tensor([0, 0, size[1], size[0]])
+    inward = torch.tensor([1, 1, -1, -1])
+    slack = _TOUCHING * (frame[:, 2:] - frame[:, :2]).repeat(1, 2)
+    is_cut = (is_seam & ((boxes - frame) * inward < slack)).any(1)
+    centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).repeat(1, 2)
+    depth = ((centres - core) * inward).where(is_seam, torch.inf).amin(1)  # below 0 in the margin
+
+    members = torch.arange(len(boxes)).split(counts.tolist())
+    chosen = []
+    for group in _objects(Detections(boxes, scores, labels), frames, members):
+        if len(group) == 1:
+            chosen += group * bool(depth[group[0]] >= 0)
+            continue
+        sure = [i for i in group if scores[i] >= scores[group].max() / 2] or group
+        if whole := [i for i in sure if not is_cut[i]]:
+            chosen.append(max(whole, key=lambda i: depth[i].item()))
+        else:  # it is larger than the overlap
+            chosen.append(max(sure, key=lambda i: scores[i].item()))
+            boxes[chosen[-1]] = torch.cat([boxes[sure, :2].amin(0), boxes[sure, 2:].amax(0)])
+    order = sorted(chosen, key=lambda i: -scores[i].item())
+    return Detections(boxes[order], scores[order], labels[order])
+
+
+def _objects(found: Detections, frames: Tensor, members: tuple[Tensor, ...]) -> list[list[int]]:
+    """Groups of boxes. Between two tiles, each box has at most one partner."""
+    leaders = list(range(len(found.boxes)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            index = leaders[index]
+        return index
+
+    for a, b in box_iou(frames, frames).triu(1).nonzero().tolist():
+        low, high = frames[[a, b], :2].amax(0).repeat(2), frames[[a, b], 2:].amin(0).repeat(2)
+        ours, theirs = members[a], members[b]
+        overlaps = box_iou(*(found.boxes[each].clamp(low, high) for each in (ours, theirs)))
+        pairs = ((overlaps > _SAME) & (found.labels[ours, None] == found.labels[theirs])).nonzero()
+        first, second = ours[pairs[:, 0]], theirs[pairs[:, 1]]
+        merit = overlaps[pairs[:, 0], pairs[:, 1]] * found.scores[first] * found.scores[second]
+        taken: set[int] = set()
+        for pair in torch.stack([first, second], 1)[merit.argsort(descending=True)].tolist():
+            if taken.isdisjoint(pair):
+                taken.update(pair)
+                leaders[leader(pair[1])] = leader(pair[0])
+    groups = defaultdict(list)
+    for index in range(len(leaders)):
+        groups[leader(index)].append(index)
+    return list(groups.values())

@@ -1,0 +1,112 @@
+"""Measures a model's stride and reach from its answers, so that any kind of model will do."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from arm_plugin.errors import UsageError
+from arm_plugin.inference.predictor import Predictor
+from arm_plugin.layers.lock import USUAL_STRIDE
+
+_STRIDES = (1, 2, 4, 8, 14, 16, 24, 32, 40, 56, 64, 128)  # or a multiple of the true one
+_Maps = Callable[[Tensor], Tensor | None]
+
+
+class Geometry(NamedTuple):
+    stride: int
+    reach: int | None  # how far a tile's border is felt inside it; None if beyond its centre
+    has_map: bool = True  # of numbers, without which nothing is measured
+
+
+def measure(predictor: Predictor, tile: int) -> Geometry:
+    """A shift by the stride moves the map along unchanged, except near the borders."""
+    maps = _logits(predictor) if predictor.task == "segmentation" else _features(predictor)
+    strides = [stride for stride in _STRIDES if stride <= tile // 4]
+    scene = _clouds(predictor.reading.channels, tile + strides[-1])
+    if (first := maps(scene[:, :tile, :tile])) is None or not first.flatten(1).std(1).sum() > 0:
+        return Geometry(min(USUAL_STRIDE, strides[-1]), None, first is not None)
+    size = first.abs().max().item()
+    rounding, errors = min(max(2e-5, 1e-6 * size), 1e-5 * size), {}
+    for stride in strides:
+        moved: Any = maps(scene[:, stride : stride + tile, stride : stride + tile])
+        error = (first[:, stride:, stride:] - moved[:, :-stride, :-stride]).abs().amax(0)
+        if (reach := _margin(~(error <= rounding), stride)) is not None:
+            # Small shifts hardly change a mean over the tile, so that needs a test of its own.
+            altered = scene[:, :tile, :tile].clone()
+            altered[:, : tile // 2] = 1
+            other: Any = maps(altered)
+            is_local = bool(((first - other)[:, -1].abs() <= rounding).all())
+            return Geometry(stride, reach if is_local else None)
+        errors[stride] = error[tile // 4 : -tile // 4, tile // 4 : -tile // 4].mean().item()
+    # No shift is exact. Of the long ones, those on the grid still change the least.
+    long = {stride: error for stride, error in errors.items() if stride >= min(strides[-1], 32)}
+    fitting = (stride for stride, error in long.items() if error <= 1.5 * min(long.values()))
+    return Geometry(next(fitting, strides[-1]), None)
+
+
+def takes_one_size(predictor: Predictor, tile: int) -> bool:
+    try:
+        predictor.run_views([_clouds(predictor.reading.channels, tile // 64 * 32 or 16)])
+    except UsageError:
+        return True
+    return False
+
+
+def stretches(predictor: Predictor, tile: int) -> bool:
+    """Whether it resizes its map to the picture, so that an odd side moves every pixel of it."""
+    scene = _clouds(predictor.reading.channels, tile)
+    try:
+        whole, cut = (_logits(predictor)(each) for each in (scene, scene[:, :-1, :-1]))
+    except UsageError:  # it takes no such side, in tiles or whole
+        return False
+    assert whole is not None and cut is not None
+    near = tile // 2
+    return not torch.allclose(whole[:, :near, :near], cut[:, :near, :near], 1e-5, 2e-5)
+
+
+def _margin(differs: Tensor, stride: int) -> int | None:
+    """The width of the frame that holds every difference, if it leaves a step's worth inside."""
+    places = torch.arange(len(differs))
+    depth = torch.minimum(places, places.flip(0)) + 1
+    margin = int((torch.minimum(depth[:, None], depth) * differs).max())
+    return margin if len(differs) - 2 * margin >= max(stride, 8) else None
+
+
+def _clouds(channels: int, side: int) -> Tensor:
+    """Noise at every scale, which wakes more of a trained network than white noise does."""
+    generator = torch.Generator().manual_seed(0)
+    octaves = [
+        torch.rand(1, channels, side // n + 2, side // n + 2, generator=generator)
+        for n in (1, 4, 16, 64)
+    ]
+    total = torch.cat([F.interpolate(each, (side, side), mode="bilinear") for each in octaves])
+    return (2 * total.mean(0) - 0.5).clamp(0, 1)
+
+
+def _logits(predictor: Predictor) -> _Maps:
+    def maps(view: Tensor) -> Tensor | None:
+        values = predictor.run_views([view]).values[0].cpu()
+        return values.float() if values.is_floating_point() else None  # labels hide small changes
+
+    return maps
+
+
+def _features(predictor: Predictor) -> _Maps:
+    """A detector's boxes are no map, so its last convolution at each resolution stands in."""
+
+    def maps(view: Tensor) -> Tensor | None:
+        found: dict[int, Tensor] = {}
+
+        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(layer, nn.Conv2d) and len(output) == 1 and output.shape[2] > 1:
+                found[output.shape[2]] = output.float().square().mean(1, keepdim=True).sqrt().cpu()
+
+        with nn.modules.module.register_module_forward_hook(note):
+            predictor.run_views([view])
+        resized = [F.interpolate(each, view.shape[1:])[0] for each in found.values()]
+        return torch.cat(resized) if resized else None
+
+    return maps
