@@ -12,6 +12,8 @@ from typing import Any
 
 import timm
 import torch
+from mmseg.models import EncoderDecoder
+from monai.inferers import sliding_window_inference
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
@@ -40,8 +42,6 @@ def mosaic(folder: str, side: int) -> Image.Image:
 
 
 def slide(model: nn.Module, step: int, x: Tensor) -> Tensor:
-    from mmseg.models import EncoderDecoder
-
     host = SimpleNamespace(
         test_cfg=SimpleNamespace(crop_size=(TILE, TILE), stride=(step, step)),
         out_channels=CLASSES,
@@ -52,8 +52,6 @@ def slide(model: nn.Module, step: int, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def compare(model: nn.Module, x: Tensor) -> None:
-    from monai.inferers import sliding_window_inference
-
     window = partial(sliding_window_inference, roi_size=TILE, sw_batch_size=1, predictor=model)
     tiled = Tiled(model, TILE)
     ways: dict[str, Callable[[Tensor], Any]] = {

@@ -23,7 +23,7 @@ from arm_plugin.inference.outputs import Output
 from arm_plugin.metrics.dense import Detections, same_pixels
 from arm_plugin.metrics.intervals import estimate
 
-_Corner = tuple[int, int]
+_Corner = tuple[int, ...]
 _Zone = tuple[range, range]
 
 

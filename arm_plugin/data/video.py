@@ -72,7 +72,8 @@ def _decoded(container: Any, stream: Any, faults: list[str]) -> Iterator[Any]:
 
 def _timed(frames: Iterator[Any], stream: Any, is_avi: bool) -> Iterator[tuple[float, Any]]:
     """AVI stamps frames in the order of decoding, and a bare stream not at all."""
-    start, now, usual = None, None, 1 / (stream.guessed_rate or USUAL_RATE)
+    now: Any = None
+    usual = 1 / (stream.guessed_rate or USUAL_RATE)
     for frame in frames:
         ticks = frame.dts if is_avi else frame.pts
         stamp = None if ticks is None else ticks * stream.time_base

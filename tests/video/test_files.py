@@ -131,3 +131,32 @@ def test_stills_are_spread_evenly_and_leave_no_file(tmp_path):
 def test_steady_tunes_on_a_video(model, tmp_path, capsys):
     steady(model, write_video(tmp_path / "a.mp4", PAN[:12]), steps=1)
     assert "on 9 images. On the 3 that were set aside" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("space", "extent", "layout"), [(1, 1, "yuv420p10le"), (1, 2, "yuv420p"), (5, 2, "yuv444p")]
+)
+def test_colours_are_read_as_the_file_declares_them(space, extent, layout, tmp_path):
+    colour = np.full((32, 32, 3), (200, 30, 60), np.uint8)
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 10, width=32, height=32, pix_fmt=layout)
+        stream.codec_context.colorspace, stream.codec_context.color_range = space, extent
+        wanted = dict(format=layout, dst_colorspace=space, dst_color_range=extent)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(colour, "rgb24").reformat(**wanted)))
+        container.mux(stream.encode())
+    assert np.abs(pixels_of(tmp_path / "a.mp4") - colour).max() <= 4
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_uneven_times_are_kept_and_longer_sound_is_no_damage(name, tmp_path):
+    with av.open(str(tmp_path / name), "w") as container:
+        picture = container.add_stream("libx264", 10, width=96, height=64)
+        sound = container.add_stream("aac", 8000, layout="mono")
+        for tick in (0, 1, 5, 6):
+            frame = av.VideoFrame.from_ndarray(PAN[tick].copy(), "rgb24")
+            frame.pts, frame.time_base = tick, Fraction(1, 10)
+            container.mux(picture.encode(frame))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 24000), np.float32), "fltp", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux([*picture.encode(), *sound.encode(silence), *sound.encode()])
+    assert [each.time for each in load(colour_of).predict(tmp_path / name)] == [0, 0.1, 0.5, 0.6]

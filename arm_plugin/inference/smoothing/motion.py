@@ -27,7 +27,8 @@ class Cuts:
 
     def __init__(self) -> None:
         self._size: tuple[int, int] | None = None
-        self._last, self._usual = np.zeros(0), 0.0
+        self._last: np.ndarray = np.zeros(0)
+        self._usual = 0.0
 
     def starts_shot(self, picture: Picture) -> bool:
         """The first frame does, and so does one of another size."""

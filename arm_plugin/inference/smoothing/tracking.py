@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Tracks:
         usable = np.flatnonzero(np.isfinite(boxes).all(1) & (boxes[:, 2:] > boxes[:, :2]).all(1))
         # The class carries the index, because the order changes.
         given = Detections(boxes[usable], confidence=scores[usable], class_id=usable)
-        tracked = self._tracker.update(given)
+        tracked: Any = self._tracker.update(given)
         # ByteTrack would number a track only in its second frame.
         new = (track for track in self._tracker.tracks if track.tracker_id == -1)
         seen = {}

@@ -21,7 +21,7 @@ def joined(found: dict[Tile, Detections], size: tuple[int, ...]) -> Detections:
     kept = torch.tensor([[c.first, r.first, c.last, r.last] for r, c in found]).float()
     frame, core = (each.repeat_interleave(counts, 0) for each in (frames, kept))
     boxes, scores, labels = (
-        torch.cat([each[i].cpu() for each in found.values()]) for i in range(3)
+        torch.cat(part).cpu() for part in zip(*(d[:3] for d in found.values()), strict=True)
     )
     boxes = boxes + frame[:, :2].repeat(1, 2)
 

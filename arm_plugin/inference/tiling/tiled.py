@@ -64,7 +64,8 @@ class Tiled(Predictor):
     def _lay_out(self, has_logits: bool) -> Layout:
         tile, stride = self.tile, self.stride
         overlap = tile // 4
-        if self.reach is not None:
+        # A detector may look further than its convolutions, so their reach is not worth any price.
+        if self.reach is not None and (self.is_exact or self.reach <= 3 * tile // 8):
             # One more cell, since another picture may be felt a little further than ours was.
             overlap = max(2 * (self.reach + stride), 0 if self.is_exact else overlap)
         step = max((tile - overlap) // stride, 1) * stride
@@ -93,7 +94,11 @@ class Tiled(Predictor):
         return dataclasses.replace(super().reading, most_pixels=MOST_PIXELS)
 
     def framing(self, sample: Sample) -> Framing:
-        return Framing(limits=(sys.maxsize, sys.maxsize), enlarge=False)
+        return (
+            Framing()
+            if sample.is_tensor
+            else Framing(limits=(sys.maxsize, sys.maxsize), enlarge=False)
+        )
 
     def forward(self, images: Tensor) -> Any:
         """It keeps gradients only on request, since they would hold every tile's maps."""
