@@ -102,6 +102,7 @@ def audit(model: Any, images: Any = None, **options: Any) -> Report:
         watches = [Watch(each.predictor, settings) for each in models if clips]
         for watch in watches:
             watch.run(clips, skipped)
+        watches = [watch for watch in watches if watch.clips]
         samples = Feeder(models, collection, ranks).evaluate(chosen)
         errors = corruptions.measure(skipped, ranks) if corruptions else None
     data = summarise(models, collection, len(samples), skipped, errors)
@@ -141,7 +142,10 @@ def _load_all(models: Any, settings: Settings) -> list[Predictor]:
         raise UsageError("There is no model to audit.")
     predictors: list[Predictor] = []
     for name, model in named:
-        model = model.predictor if isinstance(model, Smoother) else model
+        if isinstance(model, Smoother):  # which is audited raw and smoothed at once
+            if any(model.predictor is other for _, other in named):
+                continue
+            model = model.predictor
         with torch.random.fork_rng(devices=[]):  # a model without weights is then repeatable
             torch.default_generator.manual_seed(settings.seed)
             predictor = load(model, **settings.for_loading())

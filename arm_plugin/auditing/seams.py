@@ -56,20 +56,20 @@ class _Seams:
     def __init__(self, predictor: Predictor, settings: Settings) -> None:
         self.predictor, self.confident = predictor, settings.confident
         self.tiled = Tiled(predictor, settings.tile or 0)
-        self.tile, self.step = self.tiled.tile, settings.step_of_tiles
+        self.tile, self.step = settings.tile or 0, settings.step_of_tiles
 
     def compare(self, picture: Tensor) -> dict[str, Tensor]:
         """Which pixels or boxes agree between neighbours, and with the answer in one piece."""
         size = [min(side, self.tile + self.step) for side in picture.shape[1:]]
         top, left = ((side - own) // 2 for side, own in zip(picture.shape[1:], size, strict=True))
-        starts = [sorted({0, max(side - self.tile, 0)}) for side in size]
-        below, beside = (-side % self.predictor.preprocessing.multiple for side in size)
-        view = picture[:, top : top + size[0] + below, left : left + size[1] + beside]
-        view = F.pad(
-            view,
-            [0, size[1] + beside - view.shape[2], 0, size[0] + below - view.shape[1]],
-            "replicate",
-        )
+        starts = [[0, self.step] if side > self.tile else [0] for side in size]
+        # A picture that ends within the second tile is extended, so that the step stays the user's.
+        ends = [
+            own[-1] + self.tile if own[-1] else side for own, side in zip(starts, size, strict=True)
+        ]
+        height, width = (end + -end % self.predictor.preprocessing.multiple for end in ends)
+        view = picture[:, top : top + height, left : left + width]
+        view = F.pad(view, [0, width - view.shape[2], 0, height - view.shape[1]], "replicate")
         tiles = {corner: self._run(view, corner) for corner in itertools.product(*starts)}
         shared = [torch.zeros(0, dtype=torch.bool)]
         for a, b in itertools.combinations(tiles, 2):
@@ -82,7 +82,7 @@ class _Seams:
         found = dict(overlap=torch.cat(shared))
         # From one tile's centre to the next's, which repeats all over a large picture.
         rows, columns = (
-            range(self.tile // 2, own[-1] + self.tile // 2) if own[-1] else range(side)
+            range(self.tile // 2, min(own[-1] + self.tile // 2, side)) if own[-1] else range(side)
             for own, side in zip(starts, size, strict=True)
         )
         with suppress(UsageError):  # it takes no other size than the tile's

@@ -144,12 +144,17 @@ def _as_frames(samples: list[Sample]) -> list[Sample]:
     return [
         each if each.clip else replace(each, moment=Moment(clip, index))
         for clip, own in clips.items()
-        for index, each in enumerate(sorted(own, key=_by_numbers))
+        for index, each in enumerate(_in_order(own))
     ]
 
 
+def _in_order(frames: list[Sample]) -> list[Sample]:
+    """A folder or a shell lists 10.png before 9.png. Any other order is the user's own."""
+    names = [each.name for each in frames]
+    return sorted(frames, key=_by_numbers) if names == sorted(names) else frames
+
+
 def _by_numbers(sample: Sample) -> list[Any]:
-    """9.png comes before 10.png."""
     parts = re.split(r"(\d+)", sample.name.lower())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
@@ -234,10 +239,12 @@ def _from_path(path: Path) -> Collection:
 
 def _from_folder(path: Path) -> Collection:
     """Its videos count only where it has no image: phones keep a short one beside each."""
+    videos = list(filter(is_video, visible_files(path)))
     if samples := in_folder(path):
-        return Collection(str(path), samples, remarks=note_other_files(path))
-    if samples := in_folder(path, filter(is_video, visible_files(path))):
-        return Collection(str(path), samples)
+        hint = ["To use the videos beside the images, name them."] * bool(videos)
+        return Collection(str(path), samples, remarks=note_other_files(path) + hint)
+    if videos:
+        return Collection(str(path), in_folder(path, videos))
     raise UsageError(f"{path} holds no image or video: no file ends in {', '.join(SUFFIXES)}.")
 
 

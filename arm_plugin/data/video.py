@@ -4,7 +4,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageOps
 
 from arm_plugin.data.decoding import check_size
 from arm_plugin.data.images import UnreadableImage
@@ -88,4 +89,13 @@ def _as_shown(frame: Any, pixel_width: Any, most_pixels: float) -> Image.Image:
     width = max(round(frame.width * pixel_width), 1)
     check_size(width, frame.height, most_pixels)
     image = frame.to_image(width=width, height=frame.height)
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return image
+    # Not frame.rotation, which takes a mirror for a half turn.
+    across, turned_down, _, turned_across, down = np.frombuffer(bytes(matrix), np.int32)[
+        :5
+    ].tolist()
+    if abs(turned_down) > abs(across):
+        image, across, down = image.transpose(Image.Transpose.TRANSPOSE), turned_across, turned_down
+    image = ImageOps.mirror(image) if across < 0 else image
+    return ImageOps.flip(image) if down < 0 else image

@@ -1,5 +1,6 @@
 """Tiles, against the same model on the whole picture."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -111,6 +112,26 @@ def test_a_model_of_one_size_and_one_that_gives_labels():
     assert tiled(x).equal(x.argmax(1)) and "only labels" in tiled.notes[0]
 
 
+def test_a_sure_softmax_does_not_hide_the_stride():
+    model = Segmenter()
+    model.body[-1].bias.data[0] = 30
+    assert Tiled(nn.Sequential(model, nn.Softmax(1)), 128).stride == 8
+    assert not Tiled(nn.Sequential(model, nn.Hardtanh(-99, -50)), 128).is_exact
+
+
+def test_a_tile_that_the_stride_does_not_divide_is_rounded():
+    tiled = Tiled(Segmenter(crops=False), 150)
+    assert tiled.is_exact and tiled.tile == 128 and "128 px" in tiled.notes[0]
+
+
+def test_bands_are_chosen_and_a_models_error_is_named():
+    picture = np.dstack([texture(0, 160, 160), texture(1, 160, 160)])
+    model = load(Segmenter(), bands=(5, 2, 1))
+    assert Tiled(model, 128).predict(picture)[0].labels.equal(model.predict(picture)[0].labels)
+    with pytest.raises(UsageError, match="failed on a"):
+        Tiled(lambda x: F.pixel_unshuffle(x, 2), 64).predict(torch.rand(3, 99, 99))
+
+
 def blobs(images):
     parts = (ndimage.find_objects(ndimage.label(each[0] > 0.5)[0]) for each in images)
     return [boxes([[c.start, r.start, c.stop, r.stop, 0.9, 1] for r, c in own]) for own in parts]
@@ -129,6 +150,21 @@ def test_each_box_comes_out_once_and_whole(seed):
             x[..., top : top + height, left : left + width] = 1
     found, expected = (model(x)[0]["boxes"].tolist() for model in (Tiled(blobs, 128), blobs))
     assert sorted(found) == sorted(expected)
+
+
+@pytest.mark.parametrize("fault", ["stops short", "another class", "missed"])
+def test_a_box_survives_what_one_tile_gets_wrong(fault):
+    def detector(images):
+        (found,) = blobs(images)
+        if fault == "stops short":
+            found["boxes"] += torch.tensor([3, 0, -3, 0])
+        is_left = found["boxes"][:, 0] < 20
+        found["labels"] += is_left * (fault == "another class")
+        return [{k: v[~is_left] for k, v in found.items()} if fault == "missed" else found]
+
+    x = torch.zeros(1, 3, 100, 224)
+    x[..., 20:60, slice(108, 122) if fault == "missed" else slice(30, 200)] = 1
+    assert Tiled(detector, 128)(x)[0]["boxes"].equal(detector(x)[0]["boxes"])
 
 
 class EveryCell(nn.Module):
@@ -172,6 +208,11 @@ def test_the_audit_shows_a_step_that_is_off_the_grid():
     off, on = (report.to_dict()["tiles"]["models"][0] for report in (off, on))
     assert off["overlap"]["value"] > on["overlap"]["value"] > 0
     assert off["own"]["value"] > on["own"]["value"] > 0 == off["tiled"]["value"]
+
+
+def test_the_audit_keeps_the_step_on_a_small_image():
+    report = audit(Segmenter(), texture(0, 160, 160), tile=128, tile_step=85, **QUICK)
+    assert report.to_dict()["tiles"]["models"][0]["own"]["value"] > 0.005
 
 
 def test_the_audit_counts_boxes_that_a_seam_splits():

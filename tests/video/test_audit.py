@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import ImageOps
 
 from arm_plugin import Smoother, audit
 from arm_plugin.auditing import Report
@@ -29,7 +30,7 @@ def test_flips_blips_and_the_delay():
     stock, smoothed = figures(Smoother(scripted(leaning(raw))), frames)
     assert (stock["blips"], stock["delay"], stock["cut_delay"]) == (2, 0, 0)
     assert stock["flips"] == pytest.approx(5 / 58, abs=1e-6)  # the cut is no flip
-    assert stock["agreement"] == pytest.approx(55 / 60, abs=1e-6)
+    assert stock["agreement"] == pytest.approx(59 / 60, abs=1e-6)
     assert np.flatnonzero(stock["timeline"]).tolist() == [6, 7, 15, 19, 30]
     assert stock["worst"][0]["frame"] in range(3, 6)
     labels = [each.index for each in Smoother(scripted(leaning(raw))).predict(numbered(frames))]
@@ -107,9 +108,19 @@ def test_a_stored_report_on_video_and_tiles_opens_whole():
     assert "Changed pixels" in str(report) and "Seams between tiles" in str(report)
 
 
-@pytest.mark.slow
-def test_the_cuts_of_a_real_clip(real_data):
+def test_an_unreadable_clip_leaves_the_audit_of_the_images(tmp_path):
     pytest.importorskip("av")
-    cuts, frames = Cuts(), read_frames(str(real_data / "video/bikes.mp4"), 1e8)
-    found = [index for index, (_, image) in enumerate(frames) if cuts.starts_shot(image)]
-    assert found == [0, 30, 76, 137, 187, 242]
+    (tmp_path / "a.mp4").write_text("no video")
+    report = audit(colour_of, [texture(0), tmp_path / "a.mp4"], **QUICK)
+    report.save_html(tmp_path / "a.html")
+    assert "video" not in report.to_dict() and "a.mp4 cannot be read" in str(report)
+
+
+@pytest.mark.slow
+def test_the_cuts_of_a_real_clip_with_and_without_black_bars(real_data):
+    pytest.importorskip("av")
+    frames = [each.reduce(4) for _, each in read_frames(str(real_data / "video/bikes.mp4"), 1e8)]
+    for size in ((160, 68), (160, 160), (300, 68)):
+        cuts = Cuts()
+        found = [i for i, each in enumerate(frames) if cuts.starts_shot(ImageOps.pad(each, size))]
+        assert found == [0, 30, 76, 137, 187, 242]

@@ -56,6 +56,13 @@ def test_a_phones_rotation_is_applied_as_opencv_does(turns, tmp_path):
     assert np.abs(pixels_of(path)[0] - np.rot90(PAN[0], turns)).mean() < 8
 
 
+@pytest.mark.parametrize("turns", [0, 1])
+def test_a_mirrored_video_is_mirrored(turns, tmp_path):
+    path = tmp_path / "a.mp4"
+    write_video(path, PAN[:3], prepare=lambda s: s.set_display_rotation(90 * turns, hflip=True))
+    assert np.abs(pixels_of(path)[0] - np.rot90(PAN[0], turns)[:, ::-1]).mean() < 8
+
+
 def test_wide_pixels_are_made_square(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
@@ -104,6 +111,8 @@ def test_frames_follow_their_numbers_and_each_folder_is_a_clip(model, tmp_path):
             Image.fromarray(PAN[index][:63, :95]).save(tmp_path / "in" / folder / f"f{index}.png")
     results = load(colour_of).predict(tmp_path / "in", frames=True)
     assert [(Path(r.file).stem, r.frame) for r in results] == [(f"f{n}", n) for n in range(11)] * 2
+    backwards = [each.file for each in results[:11]][::-1]
+    assert [each.file for each in load(colour_of).predict(backwards, frames=True)] == backwards
     command("predict", model, tmp_path / "in", "--frames", "--show-dir", tmp_path / "out")
     assert pixels_of(tmp_path / "out/b.mp4").shape == (11, 64, 96, 3)
     assert "Add --frames" in command("predict", model, tmp_path / "in", "--smooth", status=1)

@@ -73,9 +73,17 @@ def test_boxes_come_and_go_with_their_masks_and_a_cut_ends_them():
     answers = [boxes(row) | dict(masks=torch.ones(len(row), 64, 96)) for row in [*rows, rows[5]]]
     frames = numbered([texture(0)] * 25 + [texture(1)])
     results = Smoother(scripted(answers)).predict(frames)
-    assert [each.tracks for each in results[4:6] + results[12::4]] == [[], [0], [0], [], [], [1]]
+    assert [each.tracks for each in results[5:7] + results[12::4]] == [[], [0], [0], [], [], [1]]
     assert results[-1].tracks == [2]
     assert all(each.masks.shape == (len(each), 64, 96) for each in results)
+
+
+@pytest.mark.slow
+def test_an_object_that_moves_by_its_own_size_is_followed():
+    pytest.importorskip("trackers")
+    answers = [boxes([[6 * n, 9, 6 * n + 6, 15, 0.9, 0]]) for n in range(15)]
+    for result, raw in zip(Smoother(scripted(answers)).predict(STILL[:15]), answers, strict=True):
+        torch.testing.assert_close(result.boxes, raw["boxes"], atol=1, rtol=0)
 
 
 def test_a_label_map_loses_its_speckle_and_moves_with_the_picture():

@@ -56,4 +56,4 @@ class Measures:
     def figures(self, which: int) -> dict[str, Any]:
         by_lag = [self.ratio(which, lag) or 0 for lag in range(self.ahead + 1)]
         agreement = self.ratio(which, 0)
-        return dict(agreement=agreement, delay=agreement and int(np.argmax(by_lag)))
+        return dict(agreement=agreement, delay=int(np.argmax(by_lag)) if any(by_lag) else None)

@@ -8,9 +8,10 @@ from PIL import Image
 from arm_plugin.data.bands import Picture, as_image
 
 SMALL_SIDE = 480
-_THUMBNAIL = (16, 16)
+_THUMBNAIL, _SEARCHED = (16, 16), 64
+_BLACK, _WIDEST_BAR = 20, 24  # of 255, and of the searched side
 _CUT = 0.5  # times the pictures' contrast, beyond the usual change
-_LEAST_CONTRAST = 4  # of 255
+_LEAST_CONTRAST = 2  # of 255
 _LEAST_FLOW_SIDE = 64  # OpenCV's pyramid needs some room
 _MOST_MISMATCH = 20  # of 255, between a patch and what the flow says that it was
 
@@ -27,21 +28,36 @@ class Cuts:
 
     def __init__(self) -> None:
         self._size: tuple[int, int] | None = None
-        self._last: np.ndarray = np.zeros(0)
+        self._last: Image.Image | None = None
         self._usual = 0.0
 
     def starts_shot(self, picture: Picture) -> bool:
         """The first frame does, and so does one of another size."""
-        image, last, size = as_image(picture), self._last, self._size
-        now = np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX), np.float32)
-        self._last, self._size = now, image.size
-        if size != image.size:
+        image, before, size = as_image(picture), self._last, self._size
+        thumbnail = image.resize((_SEARCHED,) * 2, Image.Resampling.BOX)
+        self._last, self._size = thumbnail, image.size
+        if before is None or size != image.size:
             return True
+        inside = _within_bars(np.maximum(before, thumbnail))
+        last, now = (
+            np.asarray(each.resize(_THUMBNAIL, Image.Resampling.BOX, inside), np.float32)
+            for each in (before, thumbnail)
+        )
         contrast = np.mean([np.abs(each - each.mean((0, 1))).mean() for each in (last, now)])
         change = float(np.abs(now - last).mean() / (contrast + _LEAST_CONTRAST))
         is_cut = change > self._usual + _CUT
         self._usual += (min(change, self._usual + _CUT / 2) - self._usual) / 2
         return is_cut
+
+
+def _within_bars(pixels: np.ndarray) -> tuple[int, int, int, int]:
+    """Black bars on two opposite sides would pass for contrast, and hide a cut."""
+    widths = []
+    for others in ((0, 2), (1, 2)):
+        is_lit = pixels.max(others) > _BLACK
+        bar = int((is_lit | is_lit[::-1]).argmax())
+        widths.append(min(bar + bool(bar), _WIDEST_BAR))
+    return widths[0], widths[1], _SEARCHED - widths[0], _SEARCHED - widths[1]
 
 
 class Flow(NamedTuple):

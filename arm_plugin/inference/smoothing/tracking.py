@@ -9,13 +9,15 @@ import numpy as np
 from arm_plugin.inference.results import Boxes
 
 LOST_FRAMES = 10  # after which a track ends
+_BUFFER = 0.3  # boxes are matched this much larger, to catch one that moves by its own size
+_LEAST_IOU = 0.2
 
 
 class Tracks:
     """Classes play no part, so that a car that turns into a truck keeps its track."""
 
     def __init__(self, confident: float, numbers: Iterator[int] | None = None) -> None:
-        from trackers import ByteTrackTracker
+        from trackers import BIoU, ByteTrackTracker
 
         self._confident, self._numbers = confident, numbers or itertools.count()
         self._tracker = ByteTrackTracker(
@@ -23,7 +25,8 @@ class Tracks:
             track_activation_threshold=confident,
             high_conf_det_threshold=confident,
             minimum_consecutive_frames=1,
-            minimum_iou_threshold=0.2,
+            minimum_iou_threshold=_LEAST_IOU,
+            iou=BIoU(_BUFFER),
         )
 
     def update(self, found: Boxes) -> dict[int, int]:

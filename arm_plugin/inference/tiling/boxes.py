@@ -4,18 +4,24 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
+from torchvision.ops import box_area, box_iou
 
 from arm_plugin.inference.tiling.layout import Span
 from arm_plugin.metrics.dense import Detections
 
 _TOUCHING = 0.02  # of a tile's side: a box that ends this near a border is taken to be cut by it
-_SAME = 0.5  # the IoU of two tiles' views of one object, within the part that both see
+# The IoU of two tiles' boxes of one object, where both see it: with one class, and with two.
+_SAME, _SURELY_SAME = 0.5, 0.75
 Tile = tuple[Span, Span]
 
 
-def joined(found: dict[Tile, Detections], size: tuple[int, ...]) -> Detections:
-    """From each tile's boxes, in its own pixels."""
+def joined(
+    found: dict[Tile, Detections], size: tuple[int, ...], trusts_margins: bool
+) -> Detections:
+    """From each tile's boxes, in its own pixels.
+
+    A margin is as good as the rest of a tile if the detector feels the border everywhere.
+    """
     counts = torch.tensor([len(each.boxes) for each in found.values()])
     frames = torch.tensor([[c.start, r.start, c.end, r.end] for r, c in found]).float()
     kept = torch.tensor([[c.first, r.first, c.last, r.last] for r, c in found]).float()
@@ -36,14 +42,19 @@ def joined(found: dict[Tile, Detections], size: tuple[int, ...]) -> Detections:
     chosen = []
     for group in _objects(Detections(boxes, scores, labels), frames, members):
         if len(group) == 1:
-            chosen += group * bool(depth[group[0]] >= 0)
+            chosen += group * bool(
+                depth[group[0]] >= 0 or (trusts_margins and not is_cut[group[0]])
+            )
             continue
         sure = [i for i in group if scores[i] >= scores[group].max() / 2] or group
-        if whole := [i for i in sure if not is_cut[i]]:
+        union = torch.cat([boxes[sure, :2].amin(0), boxes[sure, 2:].amax(0)])
+        # A box may stop short of the border that cuts its object, but its partners reach past it.
+        fits = [i for i in sure if ((union - frame[i]) * inward >= 0)[is_seam[i]].all()]
+        if whole := [i for i in fits if not is_cut[i]]:
             chosen.append(max(whole, key=lambda i: depth[i].item()))
         else:  # it is larger than the overlap
-            chosen.append(max(sure, key=lambda i: scores[i].item()))
-            boxes[chosen[-1]] = torch.cat([boxes[sure, :2].amin(0), boxes[sure, 2:].amax(0)])
+            chosen.append(max(sure, key=lambda i: (scores[i] * box_area(boxes[i, None])).item()))
+            boxes[chosen[-1]] = union
     order = sorted(chosen, key=lambda i: -scores[i].item())
     return Detections(boxes[order], scores[order], labels[order])
 
@@ -61,9 +72,11 @@ def _objects(found: Detections, frames: Tensor, members: tuple[Tensor, ...]) -> 
         low, high = frames[[a, b], :2].amax(0).repeat(2), frames[[a, b], 2:].amin(0).repeat(2)
         ours, theirs = members[a], members[b]
         overlaps = box_iou(*(found.boxes[each].clamp(low, high) for each in (ours, theirs)))
-        pairs = ((overlaps > _SAME) & (found.labels[ours, None] == found.labels[theirs])).nonzero()
+        is_alike = found.labels[ours, None] == found.labels[theirs]
+        pairs = (overlaps > torch.where(is_alike, _SAME, _SURELY_SAME)).nonzero()
         first, second = ours[pairs[:, 0]], theirs[pairs[:, 1]]
         merit = overlaps[pairs[:, 0], pairs[:, 1]] * found.scores[first] * found.scores[second]
+        merit += is_alike[pairs[:, 0], pairs[:, 1]] * merit
         taken: set[int] = set()
         for pair in torch.stack([first, second], 1)[merit.argsort(descending=True)].tolist():
             if taken.isdisjoint(pair):

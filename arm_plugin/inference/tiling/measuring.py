@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError
+from arm_plugin.inference.outputs import in_unit_range
 from arm_plugin.inference.predictor import Predictor
 from arm_plugin.layers.lock import USUAL_STRIDE
 
 _STRIDES = (1, 2, 4, 8, 14, 16, 24, 32, 40, 56, 64, 128)  # or a multiple of the true one
+_LIVELY = 100  # times the rounding
 _Maps = Callable[[Tensor], Tensor | None]
 
 
@@ -26,10 +28,14 @@ def measure(predictor: Predictor, tile: int) -> Geometry:
     maps = _logits(predictor) if predictor.task == "segmentation" else _features(predictor)
     strides = [stride for stride in _STRIDES if stride <= tile // 4]
     scene = _clouds(predictor.reading.channels, tile + strides[-1])
-    if (first := maps(scene[:, :tile, :tile])) is None or not first.flatten(1).std(1).sum() > 0:
-        return Geometry(min(USUAL_STRIDE, strides[-1]), None, first is not None)
+    if (first := maps(scene[:, :tile, :tile])) is None:
+        return Geometry(min(USUAL_STRIDE, strides[-1]), None, has_map=False)
     size = first.abs().max().item()
     rounding, errors = min(max(2e-5, 1e-6 * size), 1e-5 * size), {}
+    # Where the map is flat, any shift would pass for exact.
+    variation = (first[:, : tile // 2] - first[:, -(tile // 2) :]).abs().amax(0)
+    if not variation[::4, ::4].quantile(0.75) > _LIVELY * rounding:
+        return Geometry(min(USUAL_STRIDE, strides[-1]), None)
     for stride in strides:
         moved: Any = maps(scene[:, stride : stride + tile, stride : stride + tile])
         error = (first[:, stride:, stride:] - moved[:, :-stride, :-stride]).abs().amax(0)
@@ -49,7 +55,7 @@ def measure(predictor: Predictor, tile: int) -> Geometry:
 
 def takes_one_size(predictor: Predictor, tile: int) -> bool:
     try:
-        predictor.run_views([_clouds(predictor.reading.channels, tile // 64 * 32 or 16)])
+        predictor.run_views([_clouds(predictor.reading.channels, (tile - 1) // 32 * 32 or 16)])
     except UsageError:
         return True
     return False
@@ -59,7 +65,7 @@ def stretches(predictor: Predictor, tile: int) -> bool:
     """Whether it resizes its map to the picture, so that an odd side moves every pixel of it."""
     scene = _clouds(predictor.reading.channels, tile)
     try:
-        whole, cut = (_logits(predictor)(each) for each in (scene, scene[:, :-1, :-1]))
+        whole, cut = map(_logits(predictor), (scene, scene[:, :-1, :-1]))
     except UsageError:  # it takes no such side, in tiles or whole
         return False
     assert whole is not None and cut is not None
@@ -87,9 +93,14 @@ def _clouds(channels: int, side: int) -> Tensor:
 
 
 def _logits(predictor: Predictor) -> _Maps:
+    takes_log: list[bool] = []  # the first map decides for all
+
     def maps(view: Tensor) -> Tensor | None:
         values = predictor.run_views([view]).values[0].cpu()
-        return values.float() if values.is_floating_point() else None  # labels hide small changes
+        if not values.is_floating_point():  # labels hide small changes, as a sure softmax does
+            return None
+        takes_log[:] = takes_log or [in_unit_range(values)]
+        return values.float().clamp_min(1e-37).log() if takes_log[0] else values.float()
 
     return maps
 

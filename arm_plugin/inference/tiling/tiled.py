@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from arm_plugin.inference.outputs import Output
 from arm_plugin.inference.predictor import Predictor
 from arm_plugin.inference.tiling import boxes, measuring
 from arm_plugin.inference.tiling.layout import Layout, Span
+from arm_plugin.layers.lock import USUAL_STRIDE
 
 MOST_PIXELS = 400_000_000
 _WASTEFUL = 4  # times the work of the whole picture
@@ -44,21 +46,15 @@ class Tiled(Predictor):
         inner = load(model)
         if inner.tile:
             raise UsageError(f"{inner.name} is tiled already.")
-        inner.preprocessing = dataclasses.replace(
-            inner.preprocessing, size=(tile, tile), limits=None
-        )
-        if inner.known_task != "classification":
-            probing.probe(inner)
-        if inner.task == "classification":
-            raise UsageError(f"{inner.name} classifies. Tiles are for segmenters and detectors.")
-        vars(self).update(vars(inner))
+        given = inner.preprocessing
         with inner.running():
-            self.stride, self.reach, has_map = measuring.measure(inner, tile)
+            tile, (self.stride, self.reach, has_map) = _fitting_tile(inner, tile)
             self.is_exact = self.reach is not None and inner.task == "segmentation"
             self.takes_one_size = measuring.takes_one_size(inner, tile)
             self.stretches = self.is_exact and measuring.stretches(inner, tile)
+        vars(self).update(vars(inner))
         self.name, self.tile = f"{inner.name} (tiled)", tile
-        self.preprocessing = dataclasses.replace(self.preprocessing, size=None)
+        self.preprocessing = dataclasses.replace(self.preprocessing, size=None, bands=given.bands)
         self.layout = self._lay_out(has_map and self.task == "segmentation")
 
     def _lay_out(self, has_logits: bool) -> Layout:
@@ -77,7 +73,8 @@ class Tiled(Predictor):
                 "further than half of that, they can differ from the whole image's."
             )
         elif not self.is_exact:
-            cause = "It looks further than a tile allows" if has_logits else "It gives only labels"
+            far = "It looks further than a tile allows, or its map does not move with the picture"
+            cause = far if has_logits else "It gives only labels"
             self.note(
                 f"{cause}, so its {shared} and are {'blended' if blend else 'cut'} there. "
                 "The result can differ from the whole image's."
@@ -107,8 +104,12 @@ class Tiled(Predictor):
             return super().forward(images)
 
     def run(self, inputs: Tensor) -> Output:
+        sides = set(inputs.shape[2:])
+        if max(sides) <= self.tile and (not self.takes_one_size or sides == {self.tile}):
+            return super().run(inputs.to(self.device))
+
         def run_tile(tile: Tensor) -> Any:
-            return Predictor.run(self, tile.to(self.device)).values
+            return self.run(tile).values
 
         if self.task == "detection":
             return Output(self.task, self._boxes(inputs, run_tile))
@@ -119,7 +120,7 @@ class Tiled(Predictor):
         """Each piece turns into labels at once: the logits of a large picture would not fit."""
 
         def run_tile(tile: Tensor) -> Any:
-            return Predictor.run(self, self.preprocessing.normalise(tile.to(self.device))).values
+            return self.run_views(list(tile)).values
 
         def as_labels(piece: Tensor) -> Tensor:
             return torch.stack(outputs.answers(Output(self.task, piece), self.scores))
@@ -160,6 +161,38 @@ class Tiled(Predictor):
             for column in self.layout.spans(size[1])
         }
         return [
-            boxes.joined({tile: each[index] for tile, each in found.items()}, size)
+            boxes.joined(
+                {tile: each[index] for tile, each in found.items()}, size, self.reach is None
+            )
             for index in range(len(images))
         ]
+
+
+def _fitting_tile(predictor: Predictor, tile: int) -> tuple[int, measuring.Geometry]:
+    """A side that the stride does not divide can fail, or stretch the map."""
+    rounded, found = tile // USUAL_STRIDE * USUAL_STRIDE, None
+    if rounded != tile:
+        with suppress(UsageError):
+            if (found := _measured(predictor, tile)).reach is not None:
+                return tile, found
+    try:
+        other = _measured(predictor, rounded)
+    except UsageError:
+        if found is None:
+            raise
+        return tile, found
+    if found and other.reach is None:
+        return tile, found
+    predictor.note(f"Its tiles are {rounded} px, which suits its stride." * (rounded != tile))
+    return rounded, other
+
+
+def _measured(predictor: Predictor, tile: int) -> measuring.Geometry:
+    # The probe's grey picture has one band, and so none to choose from.
+    own: dict[str, Any] = dict(size=(tile, tile), limits=None, bands=None)
+    predictor.preprocessing = dataclasses.replace(predictor.preprocessing, **own)
+    if predictor.known_task != "classification":
+        probing.probe(predictor)
+    if predictor.task == "classification":
+        raise UsageError(f"{predictor.name} classifies. Tiles are for segmenters and detectors.")
+    return measuring.measure(predictor, tile)
