@@ -48,16 +48,18 @@ CHANGES = {
 }
 
 
-def changed_views(scene: Scene, random: np.random.Generator) -> dict[str, list[Tensor]]:
+def changed_views(scene: Scene, random: np.random.Generator, draws: int) -> dict[str, list[Tensor]]:
     shifts = {
         "1px": [Shift("crop", *step) for step in [(0, 1), (1, 0), (1, 1), (1, -1)]],
-        "8px": [Shift("crop", *draw_shift(8, random)) for _ in range(2)],
-        "subpixel": [Shift("subpixel", *random.uniform(-0.5, 0.5, 2).tolist())],
+        "8px": [Shift("crop", *draw_shift(8, random)) for _ in range(2 * draws)],
+        "subpixel": [
+            Shift("subpixel", *random.uniform(-0.5, 0.5, 2).tolist()) for _ in range(draws)
+        ],
     }
     views = {change: [scene.view(shift) for shift in own] for change, own in shifts.items()}
     still = scene.view(Shift())
     noise = torch.tensor(random.normal(0, 2 / 255, still.shape), dtype=torch.float32)
-    views["4px"] = [scene.view(Shift("crop", *draw_shift(4, random))) for _ in range(2)]
+    views["4px"] = [scene.view(Shift("crop", *draw_shift(4, random))) for _ in range(2 * draws)]
     return views | {"none": [still], "noise": [(still + noise).clamp(0, 1)]}
 
 
@@ -71,7 +73,9 @@ def measure(name: str, samples: list[Sample], args: argparse.Namespace) -> None:
     labels = torch.tensor([names.label(sample.folders) for sample in samples])
     found: dict[str, list[Tensor]] = {change: [] for change in ("none", *args.changes)}
     for index, sample in enumerate(samples):
-        views = changed_views(stock.scene(sample, sample.open(), 8), np.random.default_rng(index))
+        views = changed_views(
+            stock.scene(sample, sample.open(), 8), np.random.default_rng(index), args.draws
+        )
         batch = torch.stack([view for change in found for view in views[change]])
         batch = stock.preprocessing.normalise(batch).contiguous(memory_format=torch.channels_last)
         logits = torch.stack([model(batch) for model in models])
@@ -120,6 +124,7 @@ def main() -> None:
     add("--cures", nargs="*", choices=CURES, default=list(CURES))
     add("--files", nargs="+", default=[], metavar="FILE", help="cured models, as from steady")
     add("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
+    add("--draws", type=int, default=1, help="that many times the random shifts")
     add("--half", type=int, choices=(0, 1), help="every second file, starting with this one")
     args = parser.parse_args()
     samples = collect(args.images).samples
