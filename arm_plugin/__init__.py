@@ -8,6 +8,7 @@ from arm_plugin.adapters.aps import add_aps
 from arm_plugin.adapters.arm import add_arm
 from arm_plugin.inference import Predictor, Smoother, Tiled, load, save
 from arm_plugin.layers.lock import GridLock
+from arm_plugin.layers.own_filters import register_filter
 from arm_plugin.version import __version__
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ __all__ = [
     "add_arm",
     "load",
     "models",
+    "register_filter",
     "save",
 ]
 _NEED_THE_AUDIT_EXTRA = dict(audit="arm_plugin.auditing", steady="arm_plugin.steadying")

@@ -6,12 +6,9 @@ A run whose figures are recorded is skipped, and an interrupted one resumes.
 import argparse
 import fnmatch
 import json
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from evidence_measures import measure, write_images
 from evidence_page import RESULTS, read_table, update_page
 from evidence_plots import draw
@@ -19,36 +16,25 @@ from evidence_tables import TABLES, Run, Table
 
 from arm_plugin.errors import UsageError
 from arm_plugin.files import write_whole
+from arm_plugin.training.sweeping import check_recipe, train_once
 
 
 def train(run: Run, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """Returns how it was trained."""
-    done, recipe = folder / "trained.json", folder / "recipe.json"
-    if recipe.exists() and json.loads(recipe.read_text()) != run.recipe():
-        raise UsageError(f"{folder} holds a run with other settings. Move it away.")
-    if not done.exists():
-        write_whole(recipe, json.dumps(run.recipe()).encode())
-        options = [
-            *run.options,
-            f"randomness.seed={run.seed}",
-            "default_hooks.checkpoint.max_keep_ckpts=-1",
-            "train_cfg.val_interval=1000",  # the last epoch is reported, so none is chosen
-            *(f"{split}_dataloader.num_workers=0" for split in ("train", "val")),
-        ]
-        if run.start:
-            start = args.work_dir / run.start.key
-            train(run.start, start, args)
-            options.append(f"load_from={start / 'last.safetensors'}")
-        command = [sys.executable, "-m", "arm_plugin", "train", run.config, "--resume"]
-        command += ["--work-dir", str(folder), "--data-root", args.data_root]
-        command += ["--amp"] * args.amp
-        with (folder / "output.txt").open("a") as output:
-            if subprocess.call([*command, "--cfg-options", *options], stdout=output):
-                raise UsageError(f"Training failed. Its output is in {output.name}.")
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-        about = dict(device=device, amp=args.amp, torch=torch.__version__)
-        write_whole(done, json.dumps(about).encode())
-    return json.loads(done.read_text())
+    options = [
+        *run.options,
+        f"randomness.seed={run.seed}",
+        "default_hooks.checkpoint.max_keep_ckpts=-1",
+        "train_cfg.val_interval=1000",  # the last epoch is reported, so none is chosen
+        *(f"{split}_dataloader.num_workers=0" for split in ("train", "val")),
+    ]
+    check_recipe(folder, run.recipe())
+    if run.start:
+        start = args.work_dir / run.start.key
+        train(run.start, start, args)
+        options.append(f"load_from={start / 'last.safetensors'}")
+    flags = ["--data-root", args.data_root, *["--amp"] * args.amp]
+    return train_once(run.config, options, folder, flags, run.recipe())
 
 
 def record(table: Table, entries: dict[str, Any], folder: Path) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from arm_plugin.layers.own_filters import REGISTERED, name_of
+
 # timm refuses a hub config with a key that it does not know, and names the key.
 HUB_KEY = "open_it_with_arm_plugin_load"
 _ATTRIBUTE = "_arm_plugin_conversions"
@@ -32,6 +34,8 @@ def recorded(model: nn.Module) -> list[Step]:
 def as_json(value: Any) -> Any:
     if hasattr(value, "tolist") or isinstance(value, range):
         return list(value) if isinstance(value, range) else value.tolist()
+    if value in REGISTERED.values():
+        return name_of(value)
     raise TypeError(f"{value!r} cannot be stored")
 
 

@@ -9,13 +9,13 @@ from arm_plugin.cli import tables
 from arm_plugin.models import MODEL_NAMES
 
 AMP_TYPES = dict(auto=True, float16="float16", fp16="float16", bfloat16="bfloat16", bf16="bfloat16")
-_CONFIG_HELP = "a file, or a name from `arm-plugin list`"
+CONFIG_HELP = "a file, or a name from `arm-plugin list`"
 
 
 def add_commands(commands: Any) -> None:
     train = commands.add_parser("train", help="train from a config")
     train.add_argument(
-        "config", nargs="?", default=DEFAULT_CONFIG, help=f"{_CONFIG_HELP} (default: %(default)s)"
+        "config", nargs="?", default=DEFAULT_CONFIG, help=f"{CONFIG_HELP} (default: %(default)s)"
     )
     train.add_argument(
         "--resume",
@@ -34,7 +34,7 @@ def add_commands(commands: Any) -> None:
     train.set_defaults(run=_train)
 
     test = commands.add_parser("test", help="evaluate a checkpoint on a config's test set")
-    test.add_argument("config", help=_CONFIG_HELP)
+    test.add_argument("config", help=CONFIG_HELP)
     test.add_argument(
         "checkpoint", help="a checkpoint, a timm name, or a classifier as `predict` takes it"
     )
@@ -47,12 +47,12 @@ def add_commands(commands: Any) -> None:
     commands.add_parser("list", help="show the models and configs").set_defaults(run=_list)
 
     config = commands.add_parser("config", help="print a config in full, to edit")
-    config.add_argument("config", help=_CONFIG_HELP)
-    _add_config_arguments(config)
+    config.add_argument("config", help=CONFIG_HELP)
+    add_config_arguments(config)
     config.set_defaults(run=_config)
 
 
-def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-root", help="the data's place (default: $DATA_ROOT, or data/<set>)")
     parser.add_argument(
         "--cfg-options",
@@ -76,7 +76,7 @@ def add_amp(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_config_arguments(parser)
+    add_config_arguments(parser)
     parser.add_argument("--work-dir", help="for logs and checkpoints (default: work_dirs/<config>)")
     add_amp(parser)
     parser.add_argument("--verbose", action="store_true", help="print the whole log")

@@ -1,7 +1,9 @@
 """The tables that commands print."""
 
+import re
 from collections.abc import Mapping, Sequence
 
+from arm_plugin.files import printable
 from arm_plugin.metrics.corruption import ALEXNET
 
 # The ARM paper's headings, in the order of ALEXNET.
@@ -16,12 +18,26 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    lines = [" | ".join(re.sub(r"([|*<`\\[])", r"\\\1", cell) for cell in row) for row in rows]
+    lines.insert(1, " | ".join(["---"] * len(rows[0])))
+    return "\n".join(printable(f"| {line} |") for line in lines)
+
+
+def _digits(name: str) -> int:
+    return 3 if "mAP" in name else 2
+
+
+def spread(name: str, mean_and_deviation: tuple[float | None, float | None]) -> str:
+    return " ± ".join(f"{x:.{_digits(name)}f}" for x in mean_and_deviation if x is not None) or "–"
+
+
 def results(figures: Mapping[str, float]) -> str:
     """Scripts read this."""
     lines = []
     for name, value in figures.items():
         if not name.endswith("time"):
-            digits = 0 if isinstance(value, int) else 3 if "mAP" in name else 2
+            digits = 0 if isinstance(value, int) else _digits(name)
             lines.append(f"{name:<24}{value:>10.{digits}f}")
     return "\n".join(lines)
 

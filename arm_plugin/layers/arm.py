@@ -9,6 +9,7 @@ import torch.fx
 from torch import Tensor, nn
 
 from arm_plugin.errors import UsageError, check_choice, check_integer, is_integer
+from arm_plugin.layers.own_filters import OwnFilter, name_of
 from arm_plugin.ops.filtering import filter_per_channel, filter_per_position
 from arm_plugin.ops.kernels import gaussian_kernels, sample_bank
 
@@ -20,7 +21,7 @@ torch.fx.wrap("filter_per_position")
 class ARMOptions:
     """The `arm_*` arguments of every model."""
 
-    arm_filter: str = "bank"
+    arm_filter: str | type = "bank"
     arm_blocks: int | Sequence[int] | None = None
     arm_kernel_size: int = 3
     arm_bank_size: int = 8
@@ -28,7 +29,7 @@ class ARMOptions:
     arm_seed: int = 0
 
     def __post_init__(self) -> None:
-        check_choice("arm_filter", self.arm_filter, ("bank", "gaussian", "learned"))
+        object.__setattr__(self, "arm_filter", name_of(self.arm_filter))
         check_choice("arm_kernel_size", self.arm_kernel_size, range(3, 16, 2))
         check_integer("arm_bank_size", self.arm_bank_size, 1, 1024)
         check_integer("arm_dog_count", self.arm_dog_count, 0)
@@ -145,7 +146,10 @@ class ARM(nn.Module):
         check_choice("border", border, ("replicate", "circular"))
         options = options or ARMOptions()
         self.options = asdict(options)
-        filter_class = BankFilter if options.arm_filter == "bank" else KernelFilter
+        built_in: dict[Any, Any] = dict(
+            bank=BankFilter, gaussian=KernelFilter, learned=KernelFilter
+        )
+        filter_class = built_in.get(options.arm_filter, OwnFilter)
         self.filter = filter_class(channels, options, border, device=device, dtype=dtype)
         self.gate = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
         self.scale = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))

@@ -147,9 +147,10 @@ def _of_our_making(model: Any, name: str) -> Predictor:
 
 def _arguments(model: Any) -> dict[str, Any]:
     """Newer timm releases keep them. For the older ones, the model shows the usual few."""
-    if hasattr(timm.models, "get_model_args") and hasattr(model, "_model_args"):
-        return timm.models.get_model_args(model)
     arguments = json.loads(getattr(model, ARGUMENTS, "{}"))
+    if hasattr(timm.models, "get_model_args") and hasattr(model, "_model_args"):
+        named = {key: arguments[key] for key in arguments.keys() & {"arm_filter"}}
+        return timm.models.get_model_args(model) | named  # timm keeps only a class's repr
     if hasattr(model, "num_classes"):
         arguments["num_classes"] = model.num_classes
     if sides := getattr(getattr(model, "patch_embed", None), "img_size", None):
