@@ -42,7 +42,7 @@ def _sweep(args: argparse.Namespace) -> int:
         lines = (
             [*point, count, *(x for pair in pairs for x in pair)] for point, count, pairs in rows
         )
-        write_whole(args.csv, b"".join(map(csv_line, [heading, *lines])))
+        write_whole(args.csv, b"".join([csv_line(heading), *map(csv_line, lines)]))
     cells = [
         [*point, str(count), *map(tables.spread, names, pairs)] for point, count, pairs in rows
     ]

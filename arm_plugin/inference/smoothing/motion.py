@@ -38,7 +38,7 @@ class Cuts:
         self._last, self._size = thumbnail, image.size
         if before is None or size != image.size:
             return True
-        inside = _within_bars(np.maximum(before, thumbnail))
+        inside = _within_bars(np.maximum(np.asarray(before), np.asarray(thumbnail)))
         last, now = (
             np.asarray(each.resize(_THUMBNAIL, Image.Resampling.BOX, inside), np.float32)
             for each in (before, thumbnail)
