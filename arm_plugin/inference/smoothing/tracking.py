@@ -1,6 +1,7 @@
 """Follows boxes from frame to frame, with the ByteTrack of Roboflow's `trackers`."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,24 +10,41 @@ import numpy as np
 from arm_plugin.inference.results import Boxes
 
 LOST_FRAMES = 10  # after which a track ends
-_BUFFER = 0.3  # boxes are matched this much larger, to catch one that moves by its own size
+_BUFFER, _YOUNG_FRAMES = 0.3, 2
 _LEAST_IOU = 0.2
+
+
+class _Overlap:
+    """A young track has no speed yet, so its box is matched larger. Others would jump about."""
+
+    def __init__(self) -> None:
+        from trackers import BIoU, IoU
+
+        self._measures = BIoU(_BUFFER), IoU()
+        self.young: deque[list[Any]] = deque(maxlen=_YOUNG_FRAMES)  # the tracks of each frame
+
+    def compute(self, expected: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        young = [track.get_state_bbox() for tracks in self.young for track in tracks]
+        is_young = np.isclose(expected[:, None], np.reshape(young, (-1, 4))).all(2).any(1)
+        wide, plain = (each.compute(expected, boxes) for each in self._measures)
+        return np.where(is_young[:, None], wide, plain)
 
 
 class Tracks:
     """Classes play no part, so that a car that turns into a truck keeps its track."""
 
     def __init__(self, confident: float, numbers: Iterator[int] | None = None) -> None:
-        from trackers import BIoU, ByteTrackTracker
+        from trackers import ByteTrackTracker
 
         self._confident, self._numbers = confident, numbers or itertools.count()
+        self._overlap: Any = _Overlap()
         self._tracker = ByteTrackTracker(
             lost_track_buffer=LOST_FRAMES,
             track_activation_threshold=confident,
             high_conf_det_threshold=confident,
             minimum_consecutive_frames=1,
             minimum_iou_threshold=_LEAST_IOU,
-            iou=BIoU(_BUFFER),
+            iou=self._overlap,
         )
 
     def update(self, found: Boxes) -> dict[int, int]:
@@ -39,7 +57,8 @@ class Tracks:
         given = Detections(boxes[usable], confidence=scores[usable], class_id=usable)
         tracked: Any = self._tracker.update(given)
         # ByteTrack would number a track only in its second frame.
-        new = (track for track in self._tracker.tracks if track.tracker_id == -1)
+        self._overlap.young.append([each for each in self._tracker.tracks if each.tracker_id == -1])
+        new = iter(self._overlap.young[-1])
         seen = {}
         for row in range(len(tracked)):
             number, index = int(tracked.tracker_id[row]), int(tracked.class_id[row])
