@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,9 +25,9 @@ class _Overlap:
 
     def compute(self, expected: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         young = [track.get_state_bbox() for tracks in self.young for track in tracks]
-        is_young = np.isclose(expected[:, None], np.reshape(young, (-1, 4))).all(2).any(1)
+        is_same: Any = np.isclose(expected[:, None], np.reshape(young, (-1, 4))).all(2)
         wide, plain = (each.compute(expected, boxes) for each in self._measures)
-        return np.where(is_young[:, None], wide, plain)
+        return np.where(is_same.any(1)[:, None], wide, plain)
 
 
 class Tracks:
@@ -37,14 +37,14 @@ class Tracks:
         from trackers import ByteTrackTracker
 
         self._confident, self._numbers = confident, numbers or itertools.count()
-        self._overlap: Any = _Overlap()
+        self._overlap = _Overlap()
         self._tracker = ByteTrackTracker(
             lost_track_buffer=LOST_FRAMES,
             track_activation_threshold=confident,
             high_conf_det_threshold=confident,
             minimum_consecutive_frames=1,
             minimum_iou_threshold=_LEAST_IOU,
-            iou=self._overlap,
+            iou=cast(Any, self._overlap),  # it only calls compute
         )
 
     def update(self, found: Boxes) -> dict[int, int]:
