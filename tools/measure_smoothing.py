@@ -25,9 +25,9 @@ DENSE = "dense-resnet18"
 Shot = list[tuple[Image.Image, Any]]  # each frame and its truth
 
 
-def dense_resnet(output_stride: int = 32) -> Predictor:
+def dense_resnet() -> Predictor:
     """A stand-in for a trained segmenter: ImageNet's classifier, at every cell of its last map."""
-    model: Any = timm.create_model("resnet18.a1_in1k", pretrained=True, output_stride=output_stride)
+    model: Any = timm.create_model("resnet18.a1_in1k", pretrained=True)
     head = nn.Conv2d(model.fc.in_features, 20, 1)
     # Every fiftieth class, since a thousand maps would take most of the time.
     head.load_state_dict(
@@ -108,7 +108,7 @@ def report(task: str, answered: list[tuple[Shot, list[Any]]]) -> None:
     for shot, raw in answered:
         smoothed = [memory.update(each, frame) for each, (frame, _) in zip(raw, shot, strict=True)]
         if task == "detection":
-            raw = [each.first(int((each.scores >= 0.5).sum())) for each in raw]
+            raw = [each.from_score(0.5) for each in raw]
         for name, results in dict(raw=raw, smoothed=smoothed).items():
             for key, own in against_truth(task, results, [truth for _, truth in shot]).items():
                 values.setdefault(name, {}).setdefault(key, []).extend(own)

@@ -128,7 +128,7 @@ def _chosen(collection: Collection, clips: list[Sample], settings: Settings) -> 
         [each for each in collection.samples if not each.clip], settings.limit, settings.seed
     )
     given = from_first_readable([*images, *clips], collection.skipped)
-    return stills(given, _STILLS, collection.skipped, settings.limit) if clips else given
+    return stills(given, _STILLS, collection.skipped, settings.limit)
 
 
 def _named(models: Any) -> list[tuple[Any, Any]]:

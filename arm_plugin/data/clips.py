@@ -46,7 +46,8 @@ def stills(
     samples: Sequence[Sample], most: int, skipped: dict[str, str], limit: int | None = None
 ) -> list[Sample]:
     """The images, and about `most` frames at even distances. A video's go into temporary files."""
-    clips = [sample for sample in samples if sample.clip]
+    if not (clips := [sample for sample in samples if sample.clip]):
+        return list(samples)
     count = sum(1 for _ in frame_by_frame(clips, skipped, limit))
     found, folder = [sample for sample in samples if not sample.clip], _Folder()
     every = max(-(-count // most), 1)

@@ -239,10 +239,11 @@ def _from_path(path: Path) -> Collection:
 
 def _from_folder(path: Path) -> Collection:
     """Its videos count only where it has no image: phones keep a short one beside each."""
-    videos = list(filter(is_video, visible_files(path)))
-    if samples := in_folder(path):
+    files = visible_files(path)
+    videos = list(filter(is_video, files))
+    if samples := in_folder(path, (file for file in files if file.lower().endswith(SUFFIXES))):
         hint = ["To use the videos beside the images, name them."] * bool(videos)
-        return Collection(str(path), samples, remarks=note_other_files(path) + hint)
+        return Collection(str(path), samples, remarks=note_other_files(path, files) + hint)
     if videos:
         return Collection(str(path), in_folder(path, videos))
     raise UsageError(f"{path} holds no image or video: no file ends in {', '.join(SUFFIXES)}.")

@@ -56,9 +56,9 @@ def visible_files(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def note_other_files(folder: Path) -> list[str]:
+def note_other_files(folder: Path, files: Sequence[str]) -> list[str]:
     """Counts the files that may be pictures in a format that is not read."""
-    suffixes = Counter(Path(file).suffix.lower() for file in visible_files(folder))
+    suffixes = Counter(Path(file).suffix.lower() for file in files)
     others = {key: n for key, n in suffixes.items() if key not in (*SUFFIXES, *_COMPANIONS)}
     counts = some_of((f"{count:,} {suffix}" for suffix, count in others.items()), 8)
     return [f"Left out of {folder}, as no image format that is read: {counts}."] * bool(others)

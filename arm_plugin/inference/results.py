@@ -61,7 +61,8 @@ class Boxes(_Timed):
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def first(self, count: int) -> "Boxes":
+    def from_score(self, least: float) -> "Boxes":
+        count = int((self.scores >= least).sum())
         parts = ("boxes", "scores", "labels", "names", "masks", "tracks")
         own = {name: getattr(self, name) for name in parts}
         return replace(self, **{k: v[:count] for k, v in own.items() if v is not None})

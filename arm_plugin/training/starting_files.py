@@ -36,20 +36,20 @@ def adopt_conversions(config: Config) -> list[str]:
             continue
         for step in read_about(path).get("saved", {}).get("conversions", []):
             method = step["method"]
+            adopted = f"{path} was converted with {method}, so the backbone is too."
             if "model_name" in backbone and not step["module"]:
-                is_new = backbone.get(method) is None
-                backbone[method] = step["options"] if is_new else backbone[method]
+                if backbone.get(method) is None:
+                    backbone[method] = step["options"]
+                    notes.append(adopted)
             elif method == "add_blur" and backbone.get("type") in (*_HOSTS_RESNETS, "Blurred"):
-                if is_new := backbone["type"] != "Blurred":
+                if backbone["type"] != "Blurred":
                     backbone.update(type="Blurred", host=backbone["type"], blur=_in_backbone(step))
-            else:
-                if method != "add_arm":  # whose keys speak for themselves
-                    notes.append(
-                        f"{path} was converted with {method}, which this backbone cannot take "
-                        "over. It starts from the weights alone."
-                    )
-                continue
-            notes += [f"{path} was converted with {method}, so the backbone is too."] * is_new
+                    notes.append(adopted)
+            elif method != "add_arm":  # whose keys speak for themselves
+                notes.append(
+                    f"{path} was converted with {method}, which this backbone cannot take over. "
+                    "It starts from the weights alone."
+                )
     return notes
 
 

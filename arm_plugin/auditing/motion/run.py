@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from arm_plugin.auditing.motion.base import AROUND, BLIP, Step
+from arm_plugin.auditing.motion.base import AROUND, Step
 from arm_plugin.auditing.motion.boxes import BoxMeasures
 from arm_plugin.auditing.motion.labels import LabelMeasures
 from arm_plugin.auditing.motion.maps import MapMeasures
@@ -14,8 +14,9 @@ from arm_plugin.auditing.report.page import Strip, data_url
 from arm_plugin.auditing.settings import Settings
 from arm_plugin.data.bands import as_image
 from arm_plugin.data.collection import Moment, Sample
-from arm_plugin.inference import Boxes, Label, Predictor, Smoother, streaming
+from arm_plugin.inference import Boxes, Label, Predictor, streaming
 from arm_plugin.inference.drawing import draw
+from arm_plugin.inference.smoothing.boxes import FAINT
 from arm_plugin.inference.smoothing.motion import Cuts, small
 from arm_plugin.inference.smoothing.smoother import Memory
 from arm_plugin.inference.streaming import Answered
@@ -37,7 +38,7 @@ class Watch:
 
     def run(self, samples: list[Sample], skipped: dict[str, str]) -> None:
         settings, device = self.settings, str(self.predictor.device)
-        least = Smoother(self.predictor, settings.confident).least_score
+        least = settings.confident * (FAINT if settings.smooth else 1)
         answers: Any = streaming.stream(
             self.predictor, samples, least, settings.workers_for(device), skipped, settings.limit
         )
@@ -54,7 +55,7 @@ class Watch:
             assert moment is not None
             smoothed = [memory.update(raw, picture)] if self.settings.smooth else []
             if isinstance(raw, Boxes):
-                raw = raw.first(int((raw.scores >= self.settings.confident).sum()))
+                raw = raw.from_score(self.settings.confident)
             results = [
                 replace(r, masks=None) if isinstance(r, Boxes) else r for r in (raw, *smoothed)
             ]
@@ -100,10 +101,7 @@ class Watch:
             Strip(
                 steps[0].moment,
                 places[id(steps[0].moment)],
-                {
-                    name: [_shown(s, which) for s in steps[-BLIP:]]
-                    for which, name in enumerate(self.names)
-                },
+                {name: [_shown(s, which) for s in steps] for which, name in enumerate(self.names)},
             )
             for _, steps in self._worst
         ]

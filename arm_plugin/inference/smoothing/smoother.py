@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from arm_plugin.data.bands import Picture, as_image
-from arm_plugin.data.collection import every_image
+from arm_plugin.data.collection import Sample, every_image
 from arm_plugin.errors import UsageError, check_score
 from arm_plugin.inference import streaming
 from arm_plugin.inference.factory import load
@@ -58,12 +58,14 @@ class Smoother:
         samples = every_image(frame).samples
         if len(samples) > 1 or samples[0].clip:
             raise UsageError("A Smoother is called with one frame. Its predict takes several.")
-        return self.predict(frame, stream, workers=0)[0]
+        return self._answers(samples, stream, workers=0)[0]
 
     def predict(self, images: Any, stream: Hashable = None, workers: int = 2) -> list[Result]:
         """For the next frames of `stream`. A video or a folder is a stream of its own."""
         is_folder = isinstance(images, str | Path) and Path(images).expanduser().is_dir()
-        samples = every_image(images, frames=is_folder).samples
+        return self._answers(every_image(images, frames=is_folder).samples, stream, workers)
+
+    def _answers(self, samples: list[Sample], stream: Hashable, workers: int) -> list[Result]:
         answers = streaming.stream(self.predictor, samples, self.least_score, workers)
         return [each.result for each in self.smoothed(answers, stream)]
 
