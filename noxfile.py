@@ -40,7 +40,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Types and tests, on the newest releases. With arguments, pytest alone."""
-    tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba"]
+    tools = [*TEST_TOOLS, "tensorboard", "build", "mypy", "numba", *["wandb"] * RUNS_ALL]
     _install(session, *tools, extras=("train", "audit", "export", "huggingface", "video"))
     # These would replace the headless OpenCV.
     session.install("--no-deps", "imagecorruptions-imaug", "trackers>=2.6,<3")
@@ -54,7 +54,7 @@ def tests(session: nox.Session) -> None:
 def classic(session: nox.Session) -> None:
     """Upstream OpenMMLab, on the oldest supported Python, torch and timm."""
     session.conda_install("mmcv=2.1.0=cpu*", "torchvision=0.16.*=cpu*", channel="conda-forge")
-    hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "ftfy", "regex"]
+    hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "mmpretrain==1.2.0", "ftfy", "regex"]
     limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
     tools = [*TEST_TOOLS, "tensorboard", "scikit-learn", "scikit-image"]
     _install(session, "timm==1.0.8", *hosts, *limits, *tools)
@@ -69,7 +69,7 @@ def current(session: nox.Session) -> None:
     # Each pair shares its files, and opencv-python needs a libGL that servers lack.
     remove = ["python", "-m", "pip", "uninstall", "--yes"]
     session.run_install(*remove, "mmengine-lite", "onedl-mmengine", silent=True)
-    hosts = ["onedl-mmengine", "onedl-mmdetection", "onedl-mmsegmentation"]
+    hosts = ["onedl-mmengine", "onedl-mmdetection", "onedl-mmsegmentation", "onedl-mmpretrain"]
     _install(session, *hosts, *TEST_TOOLS, "pytest-timeout")
     session.run_install(*remove, "opencv-python", "opencv-python-headless", silent=True)
     session.install("--no-deps", "opencv-python-headless")

@@ -25,13 +25,14 @@ def arm(module, x):
     state = {key: value.double().numpy() for key, value in module.state_dict().items()}
     maps, mode = x.detach().double().numpy(), SCIPY_MODES[module.filter.border]
     if "filter.bank" in state:
-        logits = maps @ state["filter.estimator_weight"].T + state["filter.estimator_bias"]
-        gaussians = int(round(state["filter.bank"].sum()))
-        mix = np.concatenate(
-            [special.softmax(logits[..., :gaussians], -1), np.tanh(logits[..., gaussians:])], -1
-        )
+        seen = maps.mean((1, 2), keepdims=True) if "estimator_image" in state else maps
+        logits = seen @ state["filter.estimator_weight"].T + state["filter.estimator_bias"]
+        logits = logits.reshape(*seen.shape[:3], len(state["filter.bank"]), -1)  # by group
+        logits = logits.repeat(maps.shape[3] // logits.shape[4], 4)  # by channel
+        parts = np.split(logits, [int(round(state["filter.bank"].sum()))], 3)
+        mix = np.concatenate([special.softmax(parts[0], 3), np.tanh(parts[1])], 3)
         filtered = sum(
-            mix[..., [n]] * ndimage.correlate(maps, kernel[None, :, :, None], mode=mode)
+            mix[:, :, :, n] * ndimage.correlate(maps, kernel[None, :, :, None], mode=mode)
             for n, kernel in enumerate(state["filter.bank"])
         )
     else:
@@ -40,7 +41,10 @@ def arm(module, x):
         filtered = np.stack(
             [ndimage.correlate(plane, next(kernels)[None], mode=mode) for plane in planes], -1
         )
-    return torch.from_numpy(state["scale"] * (maps + state["gate"] * (filtered - maps))).to(x.dtype)
+    gate = state["gate"]
+    if "modulation_bounded" in state:
+        gate = np.arccos(np.cos(np.pi * gate)) / np.pi
+    return torch.from_numpy(state["scale"] * (maps + gate * (filtered - maps))).to(x.dtype)
 
 
 def padded(x, margin, border):

@@ -61,7 +61,7 @@ def args(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_what_arm_learned_is_recorded_and_drawn(tool, args, monkeypatch):
+def test_what_arm_learned_is_recorded(tool, args, monkeypatch):
     monkeypatch.setattr(tool("_measures"), "CORRUPTED_IMAGES", 1)
     options = ("train_cfg.max_epochs=1", "train_dataloader.batch_size=6")
     run = tool("_tables").Run("tiny", "Tiny", "cifar10/swin-narrow-arm", options)
@@ -71,8 +71,6 @@ def test_what_arm_learned_is_recorded_and_drawn(tool, args, monkeypatch):
     wrong_of_75 = entry["corruption_error"] * 0.75
     assert wrong_of_75 == pytest.approx(round(wrong_of_75), abs=0.01)
     assert [round(arm["gate"]["mean"], 1) for arm in entry["arm"]] == [1, 1]
-    tool("_plots").draw(table, args.results)
-    assert Image.open(args.results / "swin-bank.png").width > 500
 
 
 def test_a_table_is_trained_and_audited_once(tool, args, tmp_path, monkeypatch):

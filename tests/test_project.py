@@ -25,7 +25,7 @@ ROWS = [
     ["training"],
     ["openmmlab"],
     ["auditing", "counting", "exporting", "legacy", "predicting"],
-    ["steadying"],
+    ["inspecting", "steadying"],
     ["cli"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
@@ -49,7 +49,7 @@ def test_imports_point_down(part):
     assert [other for other in ours if ROW_OF[other] >= ROW_OF[part]] == []
     packages = {name[0] for name in names}
     assert part in ("training", "openmmlab") or "mmengine" not in packages
-    assert part == "openmmlab" or not packages & {"mmcv", "mmdet", "mmseg"}
+    assert part == "openmmlab" or not packages & {"mmcv", "mmdet", "mmpretrain", "mmseg"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -107,7 +107,11 @@ def _transformers(host: str, size: str, **any_size: bool) -> Builders:
         return model
 
     unfolded = {"ARM by unfold": partial(with_unfold, f"{size}_arm")}
-    return {host: stock} | _named(f"{size}_arm", f"{size}_aps") | unfolded
+    builders: Builders = {host: stock} | _named(f"{size}_arm", f"{size}_aps") | unfolded
+    if size == "swin_t":
+        builders["overlap"] = partial(timm.create_model, "swin_t_arm", arm_preset="overlap")
+        builders["seam"] = partial(timm.create_model, "swin_t_aps", aps_select="seam")
+    return builders
 
 
 def _resnets(depth: int) -> Builders:

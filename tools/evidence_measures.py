@@ -5,19 +5,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from evidence_tables import Table
-from PIL import Image
-from torchvision.transforms.functional import to_tensor
+from torch.utils._pytree import tree_map
 
 from arm_plugin import audit, load
 from arm_plugin.checkpoints import layouts
 from arm_plugin.checkpoints.files import read_about, read_weights, write_weights
 from arm_plugin.data.collection import collect
-from arm_plugin.data.images import open_image
 from arm_plugin.inference.sources.timm_models import create_model
-from arm_plugin.layers.arm import ARM, BankFilter
+from arm_plugin.inspecting.watching import watch
 from arm_plugin.training.datasets import Cifar10Images
 
 EPOCH_IMAGES, CORRUPTED_IMAGES = 300, 400
@@ -89,33 +86,15 @@ def _by_epoch(folder: Path, images: Path) -> dict[str, list[float]]:
     return {name: [row[name] for row in rows] for name in rows[0] if name.endswith("circular")}
 
 
-def photographs() -> list[Image.Image]:
-    """scikit-image's samples at CIFAR's size. Unlike CIFAR's images, they are free to show."""
-    pictures = [open_image(str(sample.source)) for sample in collect(None).samples]
-    return [each.resize((32, 32), Image.Resampling.BICUBIC) for each in pictures]
-
-
-@torch.no_grad()
 def _learned_by_arm(checkpoint: str) -> list[dict[str, Any]]:
-    """For each ARM: its gate, and the share of each position's kernel that lies off its centre."""
-    model = load(checkpoint)
-    found: list[dict[str, Any]] = []
-
-    def look(arm: Any, inputs: tuple[Any, ...]) -> None:
-        low, mean, high = (round(f(arm.gate).item(), 3) for f in (torch.min, torch.mean, torch.max))
-        found.append({"gate": dict(low=low, mean=mean, high=high)})
-        if isinstance(arm.filter, BankFilter):
-            smoothing = 1 - arm.filter.kernels(inputs[0])[..., arm.filter.size**2 // 2]
-            found[-1]["smoothing"] = dict(
-                mean=round(smoothing.mean().item(), 3),
-                deviation_within_image=round(smoothing.std((1, 2)).mean().item(), 3),
-            )
-            if len(found) == 1:
-                found[0]["bank"] = np.round(arm.filter.bank.double().numpy(), 3).tolist()
-                found[0]["maps"] = (100 * smoothing).round().int().tolist()
-
-    for arm in (module for module in model.modules() if isinstance(module, ARM)):
-        arm.register_forward_pre_hook(look)
-    pixels = torch.stack([to_tensor(picture) for picture in photographs()])
-    model(pixels)
+    """For each ARM: its gates, and how strongly a bank smooths scikit-image's photographs."""
+    model, found = load(checkpoint), []
+    views = [model.preprocess(sample.source) for sample in collect(None).samples]
+    for arm, _, smoothing in watch(model, lambda: model.run_views(views)).values():
+        gates = arm.opening()
+        figures = {"gate": dict(low=gates.min(), mean=gates.mean(), high=gates.max())}
+        if smoothing is not None:
+            spread = smoothing.std((1, 2)).mean()
+            figures["smoothing"] = dict(mean=smoothing.mean(), deviation_within_image=spread)
+        found.append(tree_map(lambda value: round(value.item(), 3), figures))
     return found

@@ -3,8 +3,6 @@
 import io
 from pathlib import Path
 
-import numpy as np
-from evidence_measures import photographs
 from evidence_page import Entries, by_title, to_flips
 from evidence_tables import Table
 from matplotlib.figure import Figure
@@ -20,9 +18,6 @@ def draw(table: Table, folder: Path) -> None:
     figures: dict[str, Figure] = {}
     if entries and "depth" in table.measures:
         figures |= {"epochs": _epochs(entries), "delta": _delta(entries)}
-    firsts = (own[0].get("arm", [{}])[0] for own in entries.values())
-    if arm := next((first for first in firsts if "bank" in first), None):
-        figures["bank"] = _bank(np.array(arm["bank"]), np.array(arm["maps"]) / 100)
     for name, figure in figures.items():
         content = io.BytesIO()
         figure.savefig(content, format="png", dpi=90, metadata={"Software": None})
@@ -48,22 +43,4 @@ def _delta(entries: Entries) -> Figure:
         panel.plot(list(entry["delta"]), list(entry["delta"].values()), line, label=title)
     panel.set_ylabel("δ, as a share of the variance")
     figure.legend(loc="outside right center")
-    return figure
-
-
-def _bank(bank: np.ndarray, maps: np.ndarray) -> Figure:
-    figure = Figure((10, 5), layout="constrained")
-    rows = figure.add_gridspec(2, 1, height_ratios=(1, 2.4))
-    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
-    for panel, kernel in zip(top.subplots(1, len(bank)), bank, strict=True):
-        shown = panel.imshow(kernel, "RdBu_r", vmin=-1, vmax=1)
-        panel.set(title="Gaussian" if kernel.sum() > 0.5 else "DoG", xticks=[], yticks=[])
-    top.colorbar(shown, ax=top.axes, label="Weight")
-    panels = bottom.subplots(2, len(maps))
-    for (above, below), picture, smoothing in zip(panels.T, photographs(), maps, strict=True):
-        above.imshow(picture)
-        shown = below.imshow(smoothing, "viridis", vmin=maps.min(), vmax=maps.max())
-        above.set_axis_off()
-        below.set_axis_off()
-    bottom.colorbar(shown, ax=panels, label="Weight off the kernel's centre")
     return figure

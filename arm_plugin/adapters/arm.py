@@ -15,9 +15,11 @@ from torch import nn
 
 from arm_plugin.adapters import foreign, record
 from arm_plugin.adapters.options import only_options
+from arm_plugin.adapters.places import new_arm, other_places
 from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
-from arm_plugin.layers.arm import ARM, ARMOptions
+from arm_plugin.layers.arm import ARM, ARMOptions, check_closes
+from arm_plugin.layers.arm_options import without_preset
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,7 +30,7 @@ def equip(model: nn.Module, options: ARMOptions) -> None:
     raise UsageError(
         f"add_arm found no transformer that it knows in {type(model).__name__}. It takes timm's "
         "VisionTransformer class (ViT, DeiT), Swin and SwinV2, transformers' ViT, DeiT, DINOv2 and "
-        "Swin, torchvision's ViT and Swin, mmdet's and mmseg's Swin, and mmseg's ViT. For a "
+        "Swin, the ViT and Swin of torchvision, mmpretrain and mmseg, and mmdet's Swin. For a "
         "convolutional network, use add_aps."
     )
 
@@ -37,7 +39,7 @@ def add_arm(model: Model, **options: Any) -> Model:
     """Add a closed ARM to a transformer, in place. Outputs are unchanged until it is fine-tuned.
 
     Args:
-        model: A ViT or Swin of timm, transformers, torchvision, mmdet or mmseg, or a module that
+        model: A ViT or Swin of timm, transformers, torchvision or OpenMMLab, or a module that
             holds one, such as a detector.
         options: The `arm_*` arguments of our models.
     """
@@ -49,8 +51,9 @@ def add_arm(model: Model, **options: Any) -> Model:
         importlib.import_module("arm_plugin.openmmlab")  # which registers their families
     for transformer in list(transformers(model)) or [model]:
         if present := arms(transformer):
-            _check_same(present[0].options, chosen, given=list(options))
+            _check_same(present[0].options, chosen, given=list(without_preset(options)))
             continue
+        check_closes(chosen.arm_modulation)
         (foreign.equipper(transformer) or equip)(transformer, chosen)
         for arm in arms(transformer):
             arm.reset_parameters(gate=0.0)
@@ -59,9 +62,12 @@ def add_arm(model: Model, **options: Any) -> Model:
 
 
 def transformers(module: nn.Module) -> Iterator[nn.Module]:
+    if foreign.equipper(module):  # whose parts may be known too
+        yield module
+        return
     inner = [found for child in module.children() for found in transformers(child)]
     is_known = equip.dispatch(type(module)) is not equip.dispatch(nn.Module)
-    yield from inner or ([module] if is_known or foreign.equipper(module) else [])
+    yield from inner or ([module] if is_known else [])
 
 
 def arms(model: nn.Module) -> list[ARM]:
@@ -84,8 +90,9 @@ def attach_arm(
     options: ARMOptions,
     default_count: int,
     border: str = "replicate",
+    model: nn.Module | None = None,
 ) -> None:
-    """Give the chosen blocks an `arm`, and the subclass that calls it."""
+    """Give the chosen blocks an `arm` and the subclass that calls it, and `model` the others."""
     chosen = [blocks[index] for index in options.block_indices(len(blocks), default_count)]
     known = [getattr(base, "forward", None) for base in block_class.__mro__]
     for block in chosen:
@@ -94,13 +101,16 @@ def attach_arm(
                 f"ARM cannot go into {type(block).__name__}: it has a forward method of its own, "
                 "and ARM extends that of the host's plain block."
             )
-    for block in chosen:
-        layers = block.get_submodule("attn").named_modules()
-        # Every host's attention ends in a Linear that projects to the block's width.
-        projection: Any = [layer for name, layer in layers if name.endswith("proj")][-1]
-        like = projection.weight
-        arm = ARM(projection.out_features, options, border, like.device, like.dtype)
-        extend(block, block_class).add_module("arm", arm.train(block.training))
+    with other_places(model or nn.Module(), options, border):
+        made = [new_arm(last, last.out_features, options, border) for last in map(_output, chosen)]
+        for block, arm in zip(chosen, made, strict=True):
+            extend(block, block_class).add_module("arm", arm)
+
+
+def _output(block: nn.Module) -> Any:
+    """Every host's attention ends in a Linear that projects to the block's width."""
+    layers = block.get_submodule("attn").named_modules()
+    return [layer for name, layer in layers if name.endswith("proj")][-1]
 
 
 def modulation_names(model: nn.Module) -> set[str]:

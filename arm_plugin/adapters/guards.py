@@ -26,13 +26,13 @@ def guard_loading(model: nn.Module) -> None:
     restore_tables_on_load(model)
 
 
-def close_arm_on_load(block: nn.Module) -> None:
+def close_arm_on_load(model: nn.Module) -> None:
     """ARM's part of the guard alone, for a host whose layouts we do not convert."""
-    block._register_load_state_dict_pre_hook(_before_block_loads, with_module=True)
+    model._register_load_state_dict_pre_hook(_before_block_loads, with_module=True)
 
 
-def _before_block_loads(block: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    fit_arm(block, state, prefix, attention="")
+def _before_block_loads(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    fit_arm(model, state, prefix)
 
 
 def restore_tables_on_load(model: nn.Module) -> None:
@@ -94,9 +94,7 @@ def _restore_tables(model: nn.Module, _: Any) -> None:
             module.init_non_persistent_buffers()  # type: ignore[operator]
 
 
-def fit_arm(
-    model: nn.Module, state: dict[str, Tensor], prefix: str, attention: str = "attn."
-) -> int:
+def fit_arm(model: nn.Module, state: dict[str, Tensor], prefix: str) -> int:
     """Check ARM's keys in `state`, or add closed ones. Returns the number of blocks closed."""
     modules = dict(model.named_modules())
     arms = {name: module for name, module in modules.items() if isinstance(module, ARM)}
@@ -107,7 +105,7 @@ def fit_arm(
         if ".arm." in key and key.split(".arm.")[0] in modules
     }
     if not (arms and given):
-        return _close(arms, state, prefix, attention)
+        return _close(modules, arms, state, prefix)
     own = {key: value for key, value in model.state_dict().items() if ".arm." in key}
     _check_arm_state(own, given, arms)
     return 0
@@ -127,16 +125,29 @@ def _check_arm_state(
     if faults:
         raise CheckpointError(
             f"The checkpoint's ARM weights do not fit the model: {'; '.join(faults)}. Build the "
-            "model with the arm_filter, arm_blocks, arm_kernel_size, arm_bank_size and "
-            "arm_dog_count that it was trained with, or drop every '.arm.' key to start closed."
+            "model with the arm_filter, arm_blocks, arm_kernel_size, arm_bank_size, "
+            "arm_dog_count and other arm_* options that it was trained with, or drop every '.arm.' "
+            "key to start closed."
         )
 
 
-def _close(arms: dict[str, ARM], state: dict[str, Tensor], prefix: str, attention: str) -> int:
-    """Add a closed ARM to `state` for each block whose attention it holds."""
+def _served(modules: dict[str, nn.Module], arm: str) -> str:
+    """The start of the keys of the layer that an ARM filters for."""
+    holder = arm.rpartition(".")[0]
+    if f"{holder}.attn".lstrip(".") in modules:
+        return f"{holder}.attn.".lstrip(".")
+    if all(key.startswith("arm.") for key in modules[holder].state_dict()):  # such as a dropout
+        holder = holder.rpartition(".")[0]
+    return f"{holder}.".lstrip(".")
+
+
+def _close(
+    modules: dict[str, nn.Module], arms: dict[str, ARM], state: dict[str, Tensor], prefix: str
+) -> int:
+    """Add a closed ARM to `state` for each layer whose own weights it holds."""
     closed = 0
     for name, arm in arms.items():
-        start = prefix + (attention and name.removesuffix("arm") + attention)
+        start = prefix + _served(modules, name)
         weights = [
             value
             for key, value in state.items()

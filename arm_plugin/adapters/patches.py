@@ -23,4 +23,5 @@ def adapt_patches(patch_embed: Any, options: PhaseOptions, total_stride: int) ->
     projection.sampler = Sampler(
         rows, APSOptions(aps_criterion=options.aps_criterion, aps_select="input")
     )
+    projection.sampler.select = getattr(options, "aps_select", "input")
     projection.padding_mode = "circular"

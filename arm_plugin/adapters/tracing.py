@@ -30,7 +30,7 @@ def stand_in(model: nn.Module) -> nn.Module:
         twin = copy.deepcopy(model, groups)
     except (RuntimeError, TypeError) as error:  # such as a pruned weight, or an open file
         raise UsageError(f"The check needs a copy of the model, which failed: {error}") from error
-    twin.cpu().float().eval().requires_grad_(False)
+    twin.cpu().float().requires_grad_(False).eval()  # last, as OpenMMLab's returns nothing
     generator = torch.Generator().manual_seed(0)
     for value in twin.parameters():
         if value.numel() and value.min() == value.max():  # such as a branch that starts at zero

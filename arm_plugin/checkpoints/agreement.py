@@ -11,7 +11,7 @@ from arm_plugin.errors import UsageError, some_of
 from arm_plugin.layers.aps import APSOptions
 from arm_plugin.layers.arm import ARMOptions
 
-OUR_OPTIONS = asdict(APSOptions()) | asdict(ARMOptions())
+OUR_OPTIONS = asdict(APSOptions()) | asdict(ARMOptions()) | dict(arm_preset=None)
 # Arguments that have no effect on a trained model's outputs.
 _TRAINING_ONLY = ("_rate", "zero_init_last", "weight_init", "fix_init", "arm_seed")
 

@@ -145,7 +145,7 @@ def _move_merging(weights: Mapping[str, Tensor], stages: int, reorder: bool) -> 
     for key, value in weights.items():
         if match := re.fullmatch(r"layers\.(\d+)\.(downsample\..*)", key):
             key = f"layers.{int(match[1]) + stages}.{match[2]}"
-            if reorder:
+            if reorder and ".arm." not in key:  # ARM reads the map before it is merged
                 source_order = (-1, 2, 2) if stages > 0 else (2, 2, -1)
                 value = value.unflatten(-1, source_order).transpose(-1, -3).flatten(-3)
         moved[key] = value

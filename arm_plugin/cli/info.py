@@ -3,14 +3,24 @@
 import argparse
 from typing import Any
 
+import timm
+
+from arm_plugin.catalog import is_config
 from arm_plugin.cli import models
 from arm_plugin.cli.tables import aligned
+from arm_plugin.data.collection import collect
+from arm_plugin.errors import UsageError
+from arm_plugin.files import check_outputs, write_whole
+from arm_plugin.inference.factory import files_of, load
 
 
 def add_commands(commands: Any) -> None:
-    command = commands.add_parser("info", help="count parameters and FLOPs, beside the host's")
+    command = commands.add_parser("info", help="count parameters and FLOPs, and show what ARM does")
     add = command.add_argument
     add("model", metavar="MODEL|CONFIG", help="a name, a checkpoint or a config")
+    add("checkpoint", nargs="?", help="the weights of a name or a config, for --html")
+    add("--html", metavar="FILE", help="also write a page on what the model's ARMs do")
+    add("--image", metavar="FILE", help="the page's photograph (default: a sample)")
     add("--size", type=models.size, help="a side, or HEIGHTxWIDTH (default: the model's own)")
     add(
         "--cfg-options",
@@ -28,9 +38,31 @@ def _short(count: float) -> str:
     return f"{count / scale:.3f} {unit}"
 
 
+def _write_page(args: argparse.Namespace) -> None:
+    from arm_plugin.inspecting.page import render_page
+
+    image = args.image or str(collect(None).samples[0].source)
+    inputs = [image, *files_of(args.model), *files_of(args.checkpoint)]
+    check_outputs({"--html": args.html}, inputs)
+    source = args.model
+    if is_config(source):
+        from arm_plugin.training.config import load_config
+
+        source = load_config(source, args.cfg_options)
+    sized: dict[str, Any] = dict(size=args.size) if args.size else {}
+    # A name's stock weights would be a download, and would only close ARM.
+    is_name = timm.is_model(args.model)
+    page = render_page(load(source, args.checkpoint, pretrained=not is_name, **sized), image)
+    write_whole(args.html, page.encode(errors="replace"))
+
+
 def _info(args: argparse.Namespace) -> None:
     from arm_plugin.counting import compare
 
+    if args.html:
+        _write_page(args)
+    elif args.checkpoint or args.image:
+        raise UsageError("A checkpoint after the model, and --image, are for --html FILE.")
     sides = (args.size, args.size) if isinstance(args.size, int) else args.size
     size, names, parts = compare(args.model, args.cfg_options, sides)
     has_host = len(names) > 1

@@ -17,11 +17,13 @@ from arm_plugin.ops.phase import (
     select_rounded_phase,
 )
 from arm_plugin.ops.sampling import blurred_max_pool, conv_at_phase, max_pool_at_phase, subsample
+from arm_plugin.ops.seam import find_seam
 
 torch.fx.wrap("anchored_picture")
 torch.fx.wrap("blurred_max_pool")
 torch.fx.wrap("circular_phase")
 torch.fx.wrap("conv_at_phase")
+torch.fx.wrap("find_seam")
 torch.fx.wrap("max_pool_at_phase")
 torch.fx.wrap("select_phase")
 torch.fx.wrap("select_level_phase")
@@ -64,6 +66,17 @@ class PhaseOptions:
 
     def __post_init__(self) -> None:
         check_choice("aps_criterion", self.aps_criterion, CRITERIA)
+
+
+@dataclass(frozen=True)
+class WindowOptions(PhaseOptions):
+    """A Swin may instead make one choice, and start every grid at the picture's seam."""
+
+    aps_select: str = "input"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("aps_select", self.aps_select, ("input", "seam"))
 
 
 def select_block_phase(x: Tensor, stride: int, criterion: str, learned: bool) -> Tensor:
@@ -127,6 +140,8 @@ class Sampler(nn.Module):
             return select_block_phase(x, self.stride, self.criterion, self.learned)
         if self.select == "image" and self.total_stride > 1:
             return circular_phase(x, self.total_stride)
+        if self.select == "seam":
+            return find_seam(x)
         return None
 
     def forward(self, x: Tensor, phase: Optional[Tensor] = None) -> tuple[Tensor, Optional[Tensor]]:

@@ -51,3 +51,9 @@ def note_shift(attention: Any, inputs: tuple[Tensor]) -> None:
     """For torchvision's Swin, which decides that for each axis."""
     sides = zip(inputs[0].shape[1:3], attention.window_size, attention.shift_size, strict=True)
     attention.arm_layout.shift = tuple(shift * (side > window) for side, window, shift in sides)
+
+
+def note_grid(attention: Any, inputs: tuple[Any, ...]) -> None:
+    """For mmpretrain's Swin, which always rolls its result back."""
+    attention.arm_layout.grid = tuple(inputs[1])
+    attention.arm_layout.shift = (attention.shift_size, attention.shift_size)

@@ -24,6 +24,7 @@ from arm_plugin.adapters.options import pop_options
 from arm_plugin.adapters.swapping import extend
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.layers.arm_options import first_quarter
 from arm_plugin.models.registration import build, stock_cfgs
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
 
@@ -146,7 +147,8 @@ class VisionTransformerDistilledARM(VisionTransformerARM, VisionTransformerDisti
 def equip_vit(model: VisionTransformer, options: ARMOptions, border: str = "replicate") -> None:
     if not isinstance(model.patch_drop, nn.Identity):
         raise UsageError("patch_drop_rate leaves holes in the grid that ARM filters. Use 0.")
-    attach_arm(list(model.blocks), DeiTARMBlock, options, max(len(model.blocks) // 4, 1), border)
+    blocks = list(model.blocks)
+    attach_arm(blocks, DeiTARMBlock, options, first_quarter(blocks), border, model)
     for block in model.blocks:
         if isinstance(block, DeiTARMBlock):
             block.num_prefix_tokens = model.num_prefix_tokens

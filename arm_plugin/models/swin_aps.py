@@ -1,7 +1,8 @@
 """timm's Swin, exactly invariant to circular shifts.
 
 Each image chooses the phase of the patch grid, of each stage's windows and of each merge. Windows
-wrap around the border, so they need no mask.
+wrap around the border, so they need no mask. With ``aps_select="seam"`` it chooses only where the
+picture begins, and the stages are timm's own.
 """
 
 from typing import Any, Optional
@@ -18,7 +19,7 @@ from arm_plugin.adapters.guards import guard_loading
 from arm_plugin.adapters.options import pop_options
 from arm_plugin.adapters.patches import adapt_patches
 from arm_plugin.adapters.swapping import extend
-from arm_plugin.layers.aps import PhaseOptions
+from arm_plugin.layers.aps import WindowOptions
 from arm_plugin.layers.arm import ARMOptions
 from arm_plugin.models.registration import stock_cfgs
 from arm_plugin.models.swin_transformer import (
@@ -74,31 +75,37 @@ class AdaptiveStage(SwinTransformerStage):
 
 
 class SwinTransformerAPS(SwinTransformer):
-    """Takes timm's arguments and `aps_criterion`."""
+    """Takes timm's arguments, `aps_criterion` and `aps_select`."""
 
     def __init__(self, *args: Any, strict_img_size: bool = False, **kwargs: Any) -> None:
-        options = pop_options(PhaseOptions, kwargs)
+        options = pop_options(WindowOptions, kwargs)
         for name in ("blur", "padding_mode"):  # timm's Swin would swallow them
             if name in kwargs:
                 raise TypeError(f"Unknown argument {name}={kwargs[name]!r}. Only ResNets take it.")
         SwinTransformer.__init__(self, *args, strict_img_size=strict_img_size, **kwargs)
         self.patch_embed.dynamic_img_pad = not strict_img_size
-        adapt_patches(self.patch_embed, options, 2 ** (len(self.layers) - 1))
+        self._adapt_patches(options)
+        chooses = options.aps_select == "input"
         for index, stage in enumerate(self.layers):
-            extend(stage, AdaptiveStage)
-            stage.merges, stage.aps_criterion = index > 0, options.aps_criterion
-            if stage.merges:
+            if index > 0:
                 extend(stage.downsample, AnySizeMerging)
             for block in stage.blocks:
-                extend(block, CyclicBlock).attn_mask = None
+                extend(block, TraceableBlock)
+            if chooses:
+                extend(stage, AdaptiveStage)
+                stage.merges, stage.aps_criterion = index > 0, options.aps_criterion
+                for block in stage.blocks:
+                    extend(block, CyclicBlock).attn_mask = None
         guard_loading(self)
 
     def set_input_size(self, *args: Any, **kwargs: Any) -> None:
         sampler = self.patch_embed.proj.sampler  # for a new patch size timm makes a new layer
         super().set_input_size(*args, **kwargs)
-        adapt_patches(
-            self.patch_embed, PhaseOptions(sampler.criterion), 2 ** (len(self.layers) - 1)
-        )
+        self._adapt_patches(WindowOptions(sampler.criterion, sampler.select))
+
+    def _adapt_patches(self, options: WindowOptions) -> None:
+        merges = len(self.layers) - 1 if options.aps_select == "input" else 0
+        adapt_patches(self.patch_embed, options, 2**merges)
 
 
 class SwinTransformerARMAPS(SwinTransformerAPS, SwinTransformerARM):

@@ -147,7 +147,7 @@ def equip_stages(model: nn.Module, options: ARMOptions) -> None:
         return equip.dispatch(nn.Module)(model, options)
     block_class, border = next(ARM_BLOCKS[c] for c in type(stages[0]).__mro__ if c in ARM_BLOCKS)
     blocks = [block for stage in stages for block in stage.blocks]
-    attach_arm(blocks, block_class, options, len(stages[0].blocks), border)
+    attach_arm(blocks, block_class, options, len(stages[0].blocks), border, model)
     guard_loading(model)
 
 

@@ -1,4 +1,4 @@
-"""Backbones for mmdet and mmseg. Importing this registers them with each host that is installed."""
+"""Importing this registers our backbones with mmdet, mmseg and mmpretrain, where installed."""
 
 import importlib
 import importlib.util
@@ -6,7 +6,7 @@ import logging
 
 
 def _register() -> None:
-    hosts = {"mmdet": "detection", "mmseg": "segmentation"}
+    hosts = {"mmdet": "detection", "mmseg": "segmentation", "mmpretrain": "classification"}
     installed = [host for host in hosts if importlib.util.find_spec(host)]
     faults = []
     for host in installed:

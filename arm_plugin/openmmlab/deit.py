@@ -12,6 +12,7 @@ from arm_plugin.adapters.arm import attach_arm, equip
 from arm_plugin.adapters.options import pop_options
 from arm_plugin.adapters.swapping import extend
 from arm_plugin.layers.arm import ARMOptions
+from arm_plugin.layers.arm_options import first_quarter
 from arm_plugin.openmmlab.backbone import Backbone, run_block
 from arm_plugin.ops.tokens import fold_tokens, unfold_tokens
 
@@ -67,7 +68,7 @@ class DeiTARM(Backbone, VisionTransformer):
 @equip.register(VisionTransformer)
 def _equip_vit(backbone: VisionTransformer, options: ARMOptions) -> None:
     layers = list(backbone.layers)
-    attach_arm(layers, DeiTARMLayer, options, default_count=max(len(layers) // 4, 1))
+    attach_arm(layers, DeiTARMLayer, options, first_quarter(layers), model=backbone)
     for layer in layers:
         extend(layer, DeiTARMLayer)
     extend(backbone, DeiTARM)._freeze()

@@ -48,7 +48,7 @@ class SwinARMBackbone(Backbone):
     @classmethod
     def equip(cls, backbone: Any, options: ARMOptions) -> None:
         blocks: list[Any] = [block for stage in backbone.stages for block in stage.blocks]
-        attach_arm(blocks, cls.block_class, options, default_count=len(backbone.stages[0].blocks))
+        attach_arm(blocks, cls.block_class, options, len(backbone.stages[0].blocks), model=backbone)
         for block in blocks:
             extend(block, cls.block_class)
             if hasattr(block, "arm"):  # the host drops the path inside its attention, before ARM

@@ -52,14 +52,15 @@ def _rolled(x: Tensor, shift: tuple[int, int]) -> Tensor:
 
 
 def filter_per_channel(
-    x: Tensor, kernels: Tensor, border: str, shift: tuple[int, int] = (0, 0)
+    x: Tensor, kernels: Tensor, border: str, shift: tuple[int, int] = (0, 0), stride: int = 1
 ) -> Tensor:
     """The same with (C, k, k) kernels, or with one (1, k, k) kernel."""
     channels, radius = x.shape[-1], kernels.shape[-1] // 2
     x = _rolled(x, (-shift[0], -shift[1]))
     padded = pad(x.permute(0, 3, 1, 2), None, [radius, radius], border)
     weight = kernels[:, None].expand(channels, -1, -1, -1)
-    return _rolled(F.conv2d(padded, weight, groups=channels).permute(0, 2, 3, 1), shift)
+    filtered = F.conv2d(padded, weight, stride=stride, groups=channels)
+    return _rolled(filtered.permute(0, 2, 3, 1), shift)
 
 
 def _tap(padded: Tensor, tap: int, size: int) -> Tensor:

@@ -15,17 +15,18 @@ THEIRS = ["ViT", "DeiT", "Dinov2", "Swin"]
 FAMILIES = [*THEIRS, "vit", "swin", "swin_v2"]
 
 
-def foreign(family):
+def foreign(family, **swin):
+    swin = SWIN | swin
     torch.manual_seed(0)
     if family == "vit":
         model = vision_transformer.VisionTransformer(32, 8, 4, 2, 16, 32, num_classes=5)
         torch.nn.init.normal_(model.heads.head.weight)
     elif family.startswith("swin"):
         block = swin_transformer.SwinTransformerBlockV2 if family == "swin_v2" else None
-        model = swin_transformer.SwinTransformer([4, 4], window_size=[4, 4], block=block, **SWIN)
+        model = swin_transformer.SwinTransformer([4, 4], window_size=[4, 4], block=block, **swin)
     else:
         transformers = pytest.importorskip("transformers")
-        sizes = dict(SWIN, window_size=4, image_size=32) if family == "Swin" else VIT
+        sizes = dict(swin, window_size=4, image_size=32) if family == "Swin" else VIT
         config = getattr(transformers, f"{family}Config")(**sizes, intermediate_size=16)
         model = getattr(transformers, f"{family}ForImageClassification")(config)
     return model.eval()

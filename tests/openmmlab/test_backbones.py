@@ -9,12 +9,12 @@ from torch.testing import assert_close
 from arm_plugin import add_arm
 from arm_plugin.errors import UsageError
 from arm_plugin.layers.arm import ARM
-from tests.openmmlab.small import ARM_BACKBONES, BACKBONES, SIZES, build, trained
+from tests.openmmlab.small import ARM_BACKBONES, BACKBONES, SIZES, build, build_timm, trained
 from tests.training.commands import run
 
 ALONE = """
 import importlib, sys
-for host in {"mmdet", "mmseg"} - set(sys.argv[1:]):
+for host in {"mmdet", "mmseg", "mmpretrain"} - set(sys.argv[1:]):
     sys.modules[host] = None
 import arm_plugin.openmmlab
 for host in sys.argv[1:]:
@@ -50,6 +50,19 @@ def test_on_stock_weights_it_equals_the_host(host, kind, size):
     ours.load_state_dict(stock.state_dict())
     x = torch.randn(2, 3, *size)
     assert_close(ours(x), stock(x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("host", ["mmdet", "mmseg"])
+def test_the_preset_equals_the_host_on_stock_weights_and_timm_on_its_own(host):
+    ours, stock = build(host, "SwinARM", arm_preset="overlap"), build(host, "SwinARM", stock=True)
+    ours.load_state_dict(trained(stock).state_dict())
+    x = torch.randn(2, 3, 97, 131)
+    assert_close(ours(x), stock(x), atol=1e-4, rtol=0)
+    twin = trained(build_timm("SwinARM", arm_preset="overlap"))
+    ours.load_state_dict(twin.state_dict())
+    ours.norm3.load_state_dict(twin.norm.state_dict())
+    x = torch.randn(1, 3, 224, 224)
+    assert_close(ours(x)[3], twin.forward_features(x).permute(0, 3, 1, 2), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

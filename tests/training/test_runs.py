@@ -255,3 +255,13 @@ def test_load_from_takes_wrapped_weights_and_refuses_a_strangers(folders, tmp_pa
 
     torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "start.pth")
     assert "start.pth fits no weight" in train(data, tmp_path, *options, status=1).splitlines()[-1]
+
+
+@pytest.mark.exhaustive
+def test_wandb_gets_the_figures_offline(folders, tmp_path):
+    pytest.importorskip("wandb")
+    offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=str(tmp_path))
+    backend = "visualizer.vis_backends.0.type=WandbVisBackend"
+    train(folders, tmp_path / "run", backend, how=arm_plugin, **offline)
+    (record,) = tmp_path.glob("run/*/vis_data/wandb/offline-run-*/*.wandb")
+    assert all(name in record.read_bytes() for name in (b"loss", b"consistency/crop"))
