@@ -54,7 +54,8 @@ def tests(session: nox.Session) -> None:
 def classic(session: nox.Session) -> None:
     """Upstream OpenMMLab, on the oldest supported Python, torch and timm."""
     session.conda_install("mmcv=2.1.0=cpu*", "torchvision=0.16.*=cpu*", channel="conda-forge")
-    hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "mmpretrain==1.2.0", "ftfy", "regex"]
+    hosts = ["mmdet==3.3.0", "mmsegmentation==1.2.2", "ftfy", "regex"]
+    hosts += ["mmpretrain==1.2.0"] * RUNS_ALL
     limits = ["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "huggingface_hub<1"]
     tools = [*TEST_TOOLS, "tensorboard", "scikit-learn", "scikit-image"]
     _install(session, "timm==1.0.8", *hosts, *limits, *tools)

@@ -1,6 +1,6 @@
 """The runs of each table in docs/results.md: a shipped config, and what differs from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -44,6 +44,25 @@ def _swin(name: str, title: str, variant: str, seeds: int = 3, **arguments: Any)
     return [Run(f"swin-{name}", title, config, options, seed) for seed in range(seeds)]
 
 
+def _half(name: str, title: str, variant: str, epochs: int = 3, **arguments: Any) -> Run:
+    """The narrow Swin at half its width, which trains three times as fast."""
+    options = [f"train_cfg.max_epochs={epochs}", *_backbone(embed_dim=32, **arguments)]
+    return Run(f"half-{name}", title, f"cifar10/swin-narrow{variant}", tuple(options))
+
+
+def _with_shifts(run: Run) -> Run:
+    options, title = (*run.options, "model.train_shift=3"), f"{run.title}, trained with rolls"
+    return replace(run, name=f"{run.name}-shifted", title=title, options=options)
+
+
+def _wide(name: str, title: str, places: str, **arguments: Any) -> Run:
+    """With a 5×5 Gaussian."""
+    wide: dict[str, Any] = dict(
+        arm_places=places, arm_filter="gaussian", arm_kernel_size=5, arm_gamma=1
+    )
+    return _half(name, title, "-arm", **wide, **arguments)
+
+
 def _tuned(name: str, title: str, epochs: int, weight: float, views: str, **arguments: Any) -> Run:
     options = [
         f"train_cfg.max_epochs={epochs}",
@@ -61,6 +80,7 @@ def _trial(name: str, title: str, weight: float = 8, views: str = "", **argument
 
 
 _APS, _STEADY = "resnet20_cifar_aps", "cifar10/resnet20-steady-finetune"
+_FINE = dict(arm_overlap=4, arm_modulation="bounded")
 _BASELINE = _resnet("baseline", "Baseline")
 _TABLES = [
     Table(
@@ -79,13 +99,57 @@ _TABLES = [
         "swin",
         [
             *_swin("baseline", "No ARM", ""),
+            *map(_with_shifts, _swin("baseline", "No ARM", "", seeds=1)),
             *_swin("gaussian", "ARM, Gaussian", "-arm", arm_filter="gaussian"),
             *_swin("learned", "ARM, learned", "-arm", arm_filter="learned"),
             *_swin("bank", "ARM, bank", "-arm"),
+            *_swin("overlap", "ARM, overlap (ours)", "-arm-overlap"),
             *_swin("aps", "APS", "-aps"),
+            *_swin("seam", "APS, at the seam (ours)", "-aps", seeds=1, aps_select="seam"),
             *_swin("both", "APS and the bank", "-arm-aps"),
         ],
         ("corruptions",),
+    ),
+    Table(
+        "options",
+        [
+            _half("baseline", "No ARM", ""),
+            _half("bank", "ARM's defaults", "-arm"),
+            _half("low", "Low-pass mixes only", "-arm", arm_dog_count=0, arm_modulation="bounded"),
+            _half("flat", "γ from 1 to 3", "-arm", arm_gamma="[1,3]"),
+            _half("groups", "Four groups", "-arm", arm_groups=4),
+            _half("image", "One mix for each image", "-arm", arm_estimator="image"),
+            _half("embedding", "After the embedding", "-arm", arm_places="embedding"),
+            _half("merge", "Before the merge", "-arm", arm_places="merge"),
+            _wide("two", "Overlap 2, merge", "patches,merge", arm_modulation="bounded"),
+            _wide("free", "Overlap 4, merge, free gates", "patches,merge", arm_overlap=4),
+            _wide("bounded", "Overlap 4, merge", "patches,merge", **_FINE),
+            _wide(
+                "three",
+                "Overlap 4, merge, attention: the preset",
+                "patches,merge,attention",
+                **_FINE,
+            ),
+            _wide(
+                "fixed",
+                "Overlap 4, merge, no gates",
+                "patches,merge",
+                arm_overlap=4,
+                arm_modulation="none",
+            ),
+        ],
+        split="val",
+    ),
+    Table(
+        "exact",
+        [
+            _half("baseline", "Baseline, 3 epochs", ""),
+            _half("aps", "APS, 3 epochs", "-aps"),
+            _half("seam", "At the seam, 3 epochs", "-aps", aps_select="seam"),
+            _with_shifts(_half("baseline", "Baseline, 12 epochs", "", 12)),
+            _with_shifts(_half("aps", "APS, 12 epochs", "-aps", 12)),
+        ],
+        split="val",
     ),
     Table(
         "trials",

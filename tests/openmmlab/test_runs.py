@@ -58,6 +58,8 @@ def last_checkpoint(folder):
         UPERNET,
         DEIT_UPERNET,
         "ade20k/upernet_r50-aps",
+        pytest.param("coco/mask-rcnn_swin-t-arm-overlap", marks=pytest.mark.exhaustive),
+        pytest.param("ade20k/upernet_swin-t-arm-overlap", marks=pytest.mark.exhaustive),
     ],
 )
 def test_train_resume_and_evaluate(name, roots, tmp_path):
