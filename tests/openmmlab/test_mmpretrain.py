@@ -1,5 +1,6 @@
 import pytest
 import torch
+from mmengine.registry import DefaultScope
 
 from arm_plugin import add_arm
 from arm_plugin.adapters.arm import arms
@@ -11,6 +12,13 @@ KINDS = {
     "SwinARM": ("SwinTransformer", dict(SWIN, img_size=32, out_indices=(1,)), 16),
     "DeiTARM": ("VisionTransformer", dict(VIT, img_size=32), 8),
 }
+
+
+@pytest.fixture(autouse=True)
+def in_its_scope():
+    """As under its runner. Another test may have left mmdet's, which has the same names."""
+    with DefaultScope.overwrite_default_scope("mmpretrain"):
+        yield
 
 
 @pytest.mark.parametrize("places", ["attention", ("attention", "patches")])
